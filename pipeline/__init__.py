@@ -1,0 +1,1 @@
+"""Stream processing on Kafka whose results correct themselves."""
