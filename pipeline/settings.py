@@ -1,0 +1,207 @@
+"""Settings. Each is a flag, a PIPELINE_* variable or a line of pipeline.toml, in that order of precedence.
+
+Everything is checked on loading, and an error names the place that the wrong value came from.
+"""
+
+import os
+import re
+from collections.abc import Callable, Iterator, Mapping
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from pipeline.durations import SECOND, duration_micros
+from pipeline.errors import SettingsError, suggest
+
+FILE = "pipeline.toml"
+_KAFKA_VARIABLE = "PIPELINE_KAFKA_"
+_SECRET_PROPERTY = re.compile(r"password|passphrase|secret|key\.pem|jaas|oauthbearer\.(config|extensions)")
+_ADDRESS = re.compile(r"(\w+://)?(\[[0-9A-Za-z:.%]+\]|[\w.-]+)(:(?P<port>\d{1,5}))?")
+
+
+class Settings(msgspec.Struct, frozen=True, kw_only=True):
+    """Where Kafka, state and projections are, and how a worker runs. Times are in seconds."""
+
+    brokers: str = "127.0.0.1:9092"
+    kafka: dict[str, str] = {}
+    registry_url: str | None = None
+    prefix: str = ""
+    create_topics: bool = True
+    state_dir: Path = Path(".pipeline")
+    sink: str | None = None
+    web_port: int = 6066
+    partitions: int = 4
+    replication_factor: int | None = None
+    commit_interval: float = 0.1
+    cache_mb: int = 128
+    max_failures: int = 100
+    connect_timeout: float = 10.0
+
+    @classmethod
+    def load(cls, **flags: Any) -> "Settings":
+        """Merges the flags that are not None, the environment and ./pipeline.toml. Raises SettingsError."""
+        values: dict[str, Any] = {}
+        kafka: dict[str, str] = {}
+        for name, value, origin in (*_from_file(), *_from_environment(), *_from_flags(flags)):
+            if name not in _PARSERS:
+                raise SettingsError(f"{origin} is not a setting. {suggest(name, _PARSERS)}")
+            try:
+                values[name] = _PARSERS[name](value)
+            except ValueError as error:
+                shown = "" if name in ("kafka", "sink", "registry_url") else f" is {_hide(value)!r}, but"
+                raise SettingsError(f"{origin}{shown} must be {error}.") from None
+            kafka |= values.pop("kafka", {})
+        return cls(**values, kafka=kafka)
+
+    @property
+    def sink_url(self) -> str:
+        return self.sink or f"sqlite:///{self.state_dir.absolute() / 'projections.db'}"
+
+    def __rich_repr__(self) -> Iterator[tuple[str, Any]]:  # type: ignore[override]
+        for name in self.__struct_fields__:
+            if name == "kafka":
+                yield name, {key: "***" if is_secret(key) else value for key, value in self.kafka.items()}
+            else:
+                yield name, _hide(getattr(self, name))
+
+    def __repr__(self) -> str:
+        return f"Settings({', '.join(f'{name}={value!r}' for name, value in self.__rich_repr__())})"
+
+
+def is_secret(kafka_property: str) -> bool:
+    return _SECRET_PROPERTY.search(kafka_property) is not None
+
+
+def hide_secrets(url: str) -> str:
+    """A URL or connection string without its credentials, fit for a log."""
+    url = re.sub(r"(?i)(password|secret|token)=('[^']*'|[^&\s]*)", r"\1=***", url)
+    return re.sub(r"(?s)^(\w[\w+.-]*://)?.*@", r"\1***@", url)
+
+
+def _hide(value: Any) -> Any:
+    return hide_secrets(value) if isinstance(value, str) else value
+
+
+def _from_file() -> Iterator[tuple[str, Any, str]]:
+    if not os.path.exists(FILE):
+        return
+    import tomllib
+
+    try:
+        table = tomllib.loads(Path(FILE).read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError, RecursionError) as error:
+        raise SettingsError(f"Cannot read {Path(FILE).absolute()}: {error}.") from None
+    for name, value in table.items():
+        yield name, value, f"{name} in {FILE}"
+
+
+def _from_environment() -> Iterator[tuple[str, Any, str]]:
+    for name in _PARSERS:
+        variable = f"PIPELINE_{name.upper()}"
+        value = os.environ.get(variable)
+        # Compose files and CI leave unset variables empty. Only the prefix has a use for an empty value.
+        if name != "kafka" and value is not None and (value or name == "prefix"):
+            yield name, value, variable
+    for variable, value in sorted(os.environ.items()):
+        if variable.startswith(_KAFKA_VARIABLE) and value:
+            name = variable.removeprefix(_KAFKA_VARIABLE).lower().replace("_", ".")
+            yield "kafka", {name: value}, variable
+
+
+def _from_flags(flags: Mapping[str, Any]) -> Iterator[tuple[str, Any, str]]:
+    return ((name, v, f"--{name.replace('_', '-')}") for name, v in flags.items() if v is not None)
+
+
+# Each parser raises ValueError with the words that complete "must be ...".
+
+
+def _brokers(value: Any) -> str:
+    parts = value.split(",") if isinstance(value, str) else value
+    if isinstance(parts, list | tuple) and parts and all(isinstance(part, str) for part in parts):
+        addresses = [part.strip() for part in parts]
+        matches = [_ADDRESS.fullmatch(address) for address in addresses]
+        if all(match and 0 < int(match["port"] or 9092) < 65536 for match in matches):
+            return ",".join(addresses)
+    raise ValueError("host:port, or several of those with commas between")
+
+
+def _properties(value: Any, under: str = "") -> dict[str, str]:
+    if not isinstance(value, Mapping):
+        raise ValueError("a table of librdkafka properties")
+    flat: dict[str, str] = {}
+    for key, item in value.items():
+        # TOML reads an unquoted dotted key as nested tables.
+        if isinstance(item, Mapping):
+            flat |= _properties(item, f"{under}{key}.")
+        elif isinstance(item, str | int | float):
+            flat[f"{under}{key}"] = str(item).lower() if isinstance(item, bool) else str(item)
+        else:
+            raise ValueError(f"a table of text, numbers and booleans, which {under}{key} is not")
+    return flat
+
+
+def _url(value: Any) -> str:
+    if isinstance(value, str) and re.match(r"\w[\w+.-]*://", value):
+        return value
+    raise ValueError("a URL, which starts with a scheme and ://")
+
+
+def _prefix(value: Any) -> str:
+    if isinstance(value, str) and re.fullmatch(r"[A-Za-z0-9._-]{0,100}", value):
+        return value
+    raise ValueError("at most 100 letters, digits, dots, dashes and underscores")
+
+
+def _boolean(value: Any) -> bool:
+    word = str(value).strip().lower()
+    if word not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
+        raise ValueError("true or false")
+    return word in ("true", "yes", "on", "1")
+
+
+def _path(value: Any) -> Path:
+    if isinstance(value, str | Path) and value != "" and "\0" not in str(value):
+        return Path(os.path.expanduser(value))
+    raise ValueError("the path of a folder")
+
+
+def _whole(least: int, most: int) -> Callable[[Any], int]:
+    def parse(value: Any) -> int:
+        if re.fullmatch(r"[0-9]{1,18}", str(value).strip()) and least <= int(value) <= most:
+            return int(value)
+        raise ValueError(f"a whole number from {least} to {most}")
+
+    return parse
+
+
+def _seconds(value: Any) -> float:
+    try:
+        if isinstance(value, timedelta) or (isinstance(value, str) and value[-1:].isalpha()):
+            seconds = duration_micros(value, "") / SECOND
+        else:
+            seconds = float(str(value))
+    except ValueError:
+        seconds = 0
+    if not 0.001 <= seconds <= 3600:
+        raise ValueError('a time from 1ms to 1h: a number of seconds, or text such as "100ms"')
+    return seconds
+
+
+_PARSERS: dict[str, Callable[[Any], Any]] = {
+    "brokers": _brokers,
+    "kafka": _properties,
+    "registry_url": _url,
+    "prefix": _prefix,
+    "create_topics": _boolean,
+    "state_dir": _path,
+    "sink": _url,
+    "web_port": _whole(0, 65535),
+    "partitions": _whole(1, 10_000),
+    "replication_factor": _whole(1, 32_767),
+    "commit_interval": _seconds,
+    "cache_mb": _whole(1, 1_000_000),
+    "max_failures": _whole(1, 1_000_000_000),
+    "connect_timeout": _seconds,
+}

@@ -1,0 +1,1 @@
+"""How records reach Kafka and come back."""

@@ -1,0 +1,326 @@
+"""A Kafka cluster as blocking calls: topics, offsets, and small reads and writes.
+
+Every call retries passing errors until a deadline, raises BrokerError, and is safe from several threads.
+"""
+
+import logging
+import re
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any, Literal, TypeVar
+
+from confluent_kafka import (
+    OFFSET_BEGINNING,
+    Consumer,
+    ConsumerGroupTopicPartitions,
+    IsolationLevel,
+    KafkaError,
+    KafkaException,
+    Message,
+    Producer,
+    TopicCollection,
+    TopicPartition,
+)
+from confluent_kafka.admin import AdminClient, ConfigResource, NewTopic, OffsetSpec, ResourceType
+
+from pipeline.durations import to_micros
+from pipeline.errors import BrokerError
+from pipeline.settings import Settings
+from pipeline.transport.config import admin_config, consumer_config, producer_config
+from pipeline.transport.failures import ConnectionWatch, is_passing, open_client
+
+T = TypeVar("T")
+Partition = tuple[str, int]
+
+# History is replayed, so it is kept. The broker's clock stamps it, so a producer's cannot vouch for itself.
+SOURCE_TOPIC_CONFIG = {
+    "message.timestamp.type": "LogAppendTime",
+    "retention.ms": "-1",
+    "retention.bytes": "-1",
+}
+
+# Brokers abort any transaction after transaction.max.timeout.ms, which is 15 minutes unless raised.
+_LONGEST_TRANSACTION = 16 * 60
+_TOPIC_NAME = re.compile(r"(?!\.\.?$)[A-Za-z0-9._-]{1,249}")
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class TopicSpec:
+    """A topic to create if it is missing. With `partitions` None, the settings decide."""
+
+    name: str
+    partitions: int | None = None
+    config: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class TopicInfo:
+    """A topic that exists. One deleted and created again has another `id`."""
+
+    name: str
+    partitions: int
+    id: str
+
+
+class Cluster:
+    """First contact may take `connect_timeout`; after it, each call waits out trouble three times as long."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self._patience = 3 * settings.connect_timeout
+        self._watch = ConnectionWatch(settings)
+        self._admin = open_client(AdminClient, admin_config(settings) | {"error_cb": self._watch.note})
+        self._reached = False
+        self._lock = threading.Lock()
+        self._producer: Producer | None = None
+
+    def check(self) -> None:
+        """Returns once a broker has answered, or says in one line why none does."""
+        deadline = time.monotonic() + self.settings.connect_timeout
+        self._admin.poll(0)
+        self._watch.forgive()
+        while (left := deadline - time.monotonic()) > 0.01 and not self._watch.refused:
+            answer = self._admin.describe_cluster(request_timeout=left)
+            while not answer.done() and not self._watch.refused:
+                self._admin.poll(0.002)
+            if answer.done() and answer.exception() is None:
+                self._reached = True
+                return
+            self._admin.poll(0.01)
+        raise BrokerError(self._watch.explain())
+
+    def describe(self, names: Iterable[str]) -> dict[str, TopicInfo]:
+        """Those of the topics that exist."""
+        wanted = list(dict.fromkeys(names))
+        for name in wanted:
+            if not _TOPIC_NAME.fullmatch(name):
+                raise BrokerError(
+                    f"{name[:300]!r} cannot name a topic. Use 1 to 249 letters, digits, dots, dashes and "
+                    "underscores."
+                )
+
+        def attempt(timeout: float) -> dict[str, TopicInfo]:
+            found = {}
+            answers = self._admin.describe_topics(TopicCollection(wanted), request_timeout=timeout)
+            for name, answer in answers.items():
+                if topic := self._result(answer, unless=KafkaError.UNKNOWN_TOPIC_OR_PART):
+                    found[name] = TopicInfo(name, len(topic.partitions), str(topic.topic_id))
+            return found
+
+        return self._retry(f"describe {_list(wanted)}", attempt) if wanted else {}
+
+    def ensure(self, specs: Iterable[TopicSpec]) -> dict[str, TopicInfo]:
+        """Creates the topics that are missing, and returns once every partition's leader answers."""
+        wanted = {spec.name: spec for spec in specs}
+        found = self.describe(wanted)
+        if missing := [name for name in wanted if name not in found]:
+            if not self.settings.create_topics:
+                raise BrokerError(
+                    f"These topics do not exist, and creating topics is turned off: {', '.join(missing)}. "
+                    "Ask the cluster's owner for them (`pipeline plan` lists their settings), or set "
+                    "PIPELINE_CREATE_TOPICS=true."
+                )
+            specs = [wanted[name] for name in missing]
+            self._retry(f"create {_list(missing)}", lambda timeout: self._create(specs, timeout))
+            found |= self._retry(f"find the new {_list(missing)}", lambda _: self._describe_all(missing))
+        self.offsets([(t.name, n) for t in found.values() for n in range(t.partitions)], "end")
+        return {name: found[name] for name in wanted}
+
+    def topic_config(self, name: str) -> dict[str, str]:
+        """The topic's settings, with those that it inherits from the broker."""
+
+        def attempt(timeout: float) -> dict[str, str]:
+            resource = ConfigResource(ResourceType.TOPIC, name)
+            entries = self._result(
+                self._admin.describe_configs([resource], request_timeout=timeout)[resource]
+            )
+            return {key: entry.value for key, entry in entries.items() if entry.value is not None}
+
+        return self._retry(f"read the settings of topic {name}", attempt)
+
+    def offsets(
+        self, partitions: Iterable[Partition], at: Literal["start", "end", "stable"] | datetime
+    ) -> dict[Partition, int]:
+        """Offsets at the start, at the true end, before the first open transaction, or at a time."""
+        wanted = list(dict.fromkeys(partitions))
+        if isinstance(at, datetime):
+            # The end is noted first, so that a record arriving between the two requests is not passed over.
+            ends = self.offsets(wanted, "end")
+            found = self._list_offsets(wanted, OffsetSpec.for_timestamp(max(0, to_micros(at) // 1000)))
+            return {partition: ends[partition] if n < 0 else n for partition, n in found.items()}
+        spec = {"start": OffsetSpec.earliest, "end": OffsetSpec.latest, "stable": OffsetSpec.latest}[at]()
+        return self._list_offsets(wanted, spec, stable=at == "stable")
+
+    def committed(self, group: str) -> dict[Partition, tuple[int, str]]:
+        """A group's committed offsets, each with its metadata. Those in open transactions do not count."""
+
+        def attempt(timeout: float) -> dict[Partition, tuple[int, str]]:
+            request = [ConsumerGroupTopicPartitions(group)]
+            answer = self._admin.list_consumer_group_offsets(request, request_timeout=timeout)[group]
+            found = self._result(answer, unless=KafkaError.GROUP_ID_NOT_FOUND)
+            positions = found.topic_partitions if found else []
+            if error := next((p.error for p in positions if p.error), None):
+                raise KafkaException(error)
+            return {(p.topic, p.partition): (p.offset, p.metadata or "") for p in positions if p.offset >= 0}
+
+        return self._retry(f"read the positions of group {group}", attempt)
+
+    def purge(self, before: Mapping[Partition, int]) -> None:
+        """Deletes the records below the given offsets."""
+
+        def attempt(timeout: float) -> None:
+            request = [TopicPartition(*partition, offset) for partition, offset in before.items()]
+            for answer in self._admin.delete_records(request, request_timeout=timeout).values():
+                self._result(answer)
+
+        if before:
+            self._retry(f"purge {_list(topic for topic, _ in before)}", attempt)
+
+    def read(
+        self, topic: str, partitions: Iterable[int] | None = None, start: Mapping[int, int] | None = None
+    ) -> Iterator[Message]:
+        """The committed records up to the end as it is at this call. Open transactions are waited out."""
+        if partitions is None:
+            if not (info := self.describe([topic]).get(topic)):
+                raise BrokerError(f"Topic {topic} does not exist at {self.settings.brokers}.")
+            partitions = range(info.partitions)
+        ends = self.offsets([(topic, number) for number in partitions], "end")
+        starts = start or {}
+        return self._read(topic, starts, {n: end for (_, n), end in ends.items() if end > starts.get(n, 0)})
+
+    def append(self, topic: str, key: bytes | None, value: bytes | None, partition: int | None = None) -> int:
+        """Writes one record durably and returns its offset. After an error it may or may not be there."""
+        if not self._reached:
+            self.check()
+        with self._lock:
+            if self._producer is None:
+                ours = {"linger.ms": 0, "message.timeout.ms": int(self._patience * 1000)}
+                self._producer = open_client(Producer, producer_config(self.settings, **ours))
+            producer = self._producer
+        reports: list[tuple[KafkaError | None, Message]] = []
+        try:
+            place = -1 if partition is None else partition
+            producer.produce(topic, value, key, place, lambda *report: reports.append(report))
+            while not reports:
+                producer.poll(0.01)
+            error, message = reports[0]
+            if error:
+                raise KafkaException(error)
+        except KafkaException as failure:
+            self._producer = None
+            raise self._error(f"write to topic {topic}", failure.args[0]) from None
+        return message.offset() or 0
+
+    def _create(self, specs: Iterable[TopicSpec], timeout: float) -> None:
+        copies = self.settings.replication_factor or min(
+            3, len(self._result(self._admin.describe_cluster(request_timeout=timeout)).nodes)
+        )
+        # With two copies, asking for both would stop all writes whenever one broker restarts.
+        in_sync = {"min.insync.replicas": "2" if copies >= 3 else "1"}
+        topics = [
+            NewTopic(
+                spec.name, spec.partitions or self.settings.partitions, copies, config=in_sync | spec.config
+            )
+            for spec in specs
+        ]
+        for answer in self._admin.create_topics(topics, request_timeout=timeout).values():
+            self._result(answer, unless=KafkaError.TOPIC_ALREADY_EXISTS)
+
+    def _describe_all(self, names: list[str]) -> dict[str, TopicInfo]:
+        found = self.describe(names)
+        if len(found) < len(names):
+            raise KafkaException(KafkaError(KafkaError.UNKNOWN_TOPIC_OR_PART))
+        return found
+
+    def _list_offsets(self, wanted: list[Partition], spec: Any, stable: bool = False) -> dict[Partition, int]:
+        isolation = IsolationLevel.READ_COMMITTED if stable else IsolationLevel.READ_UNCOMMITTED
+
+        def attempt(timeout: float) -> dict[Partition, int]:
+            request = {TopicPartition(*partition): spec for partition in wanted}
+            answers = self._admin.list_offsets(request, isolation_level=isolation, request_timeout=timeout)
+            return {(p.topic, p.partition): self._result(answer).offset for p, answer in answers.items()}
+
+        return self._retry(f"read the offsets of {_list(t for t, _ in wanted)}", attempt) if wanted else {}
+
+    def _read(self, topic: str, starts: Mapping[int, int], ends: dict[int, int]) -> Iterator[Message]:
+        if not ends:
+            return
+        # The client insists on a group, though this reader never joins it or commits to it.
+        ours = {"group.id": f"{self.settings.prefix}pipeline.reader"}
+        consumer = open_client(Consumer, consumer_config(self.settings, **ours))
+        try:
+            consumer.assign([TopicPartition(topic, n, starts.get(n, OFFSET_BEGINNING)) for n in ends])
+            silences = 0
+            while ends:
+                message = self._next_message(consumer)
+                if message is None:
+                    silences += 1
+                    self._explain_silence(topic, ends, silences * self._patience)
+                    continue
+                error, number, offset = message.error(), message.partition() or 0, message.offset() or 0
+                if error and error.code() != KafkaError._PARTITION_EOF:
+                    if not is_passing(error):
+                        raise self._error(f"read topic {topic}", error)
+                elif number in ends:
+                    silences = 0
+                    if not error and offset < ends[number]:
+                        yield message
+                        offset += 1
+                    if offset >= ends[number]:
+                        del ends[number]
+                        consumer.pause([TopicPartition(topic, number)])
+        finally:
+            consumer.close()
+
+    def _next_message(self, consumer: Consumer) -> Message | None:
+        deadline = time.monotonic() + self._patience
+        while (message := consumer.poll(0.2)) is None and time.monotonic() < deadline:
+            pass
+        return message
+
+    def _explain_silence(self, topic: str, ends: Mapping[int, int], seconds: float) -> None:
+        stable = self.offsets([(topic, number) for number in ends], "stable")
+        held = [number for (_, number), offset in stable.items() if offset < ends[number]]
+        if seconds > _LONGEST_TRANSACTION:
+            cause = f"a transaction is still open on partition {held[0]}" if held else "no records arrive"
+            raise BrokerError(f"Could not read topic {topic} to its end: after {seconds:.0f} s, {cause}.")
+        if held:
+            _log.warning("Waiting for an open transaction on topic %s, partition %d", topic, held[0])
+
+    def _result(self, answer: "Future[Any]", unless: int | None = None) -> Any:
+        """The answer, or None if it is the error `unless`."""
+        try:
+            return answer.result()
+        except KafkaException as failure:
+            if failure.args[0].code() == unless:
+                return None
+            raise
+        finally:
+            # Log lines and connection errors queue up until the client is polled.
+            self._admin.poll(0)
+
+    def _retry(self, what: str, attempt: Callable[[float], T]) -> T:
+        if not self._reached:
+            self.check()
+        deadline, pause = time.monotonic() + self._patience, 0.01
+        while True:
+            try:
+                return attempt(max(0.1, min(self.settings.connect_timeout, deadline - time.monotonic())))
+            except KafkaException as failure:
+                if not is_passing(failure.args[0]) or time.monotonic() + pause >= deadline:
+                    raise self._error(what, failure.args[0]) from None
+            time.sleep(pause)
+            pause = min(2 * pause, 0.5)
+
+    def _error(self, what: str, error: KafkaError) -> BrokerError:
+        return BrokerError(f"Could not {what} at {self.settings.brokers}: {self._watch.cause(error)}")
+
+
+def _list(topics: Iterable[str]) -> str:
+    first, *others = dict.fromkeys(topics)
+    return f"topic {first}" + (f" and {len(others)} more" if others else "")
