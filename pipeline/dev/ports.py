@@ -1,0 +1,38 @@
+"""Loopback ports for servers that must find theirs still free after a restart."""
+
+import random
+import socket
+
+HOST = "127.0.0.1"
+
+# Below the range that Linux and macOS give to outgoing connections, which could otherwise take the port of
+# a server that is down.
+_QUIET = range(20_000, 32_000)
+
+_given: set[int] = set()
+
+
+def refusal(port: int) -> str | None:
+    """Why a server could not listen on this port now, or None if it could."""
+    with socket.socket() as probe:
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            probe.bind((HOST, port))
+        except OSError as error:
+            return error.strerror
+    return None
+
+
+def free_port() -> int:
+    """A port that is free now and that this process has not been given before."""
+    # Not the module's shared generator: processes that seed it alike would all pick the same ports.
+    candidates = random.SystemRandom().sample(_QUIET, 500)
+    port = next(port for port in candidates if port not in _given and refusal(port) is None)
+    _given.add(port)
+    return port
+
+
+def accepts(port: int) -> bool:
+    with socket.socket() as probe:
+        probe.settimeout(1)
+        return probe.connect_ex((HOST, port)) == 0

@@ -1,0 +1,102 @@
+"""Fixtures for every test: real servers, started on first use, and an environment without surprises."""
+
+import os
+import secrets
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from pipeline.dev.jars import find_java, kafka_jars
+from pipeline.dev.kafka import KafkaUnavailable, LocalKafka
+from tests.servers.postgres import Postgres
+from tests.servers.programs import unavailable
+from tests.servers.redis import Redis
+
+settings.register_profile(
+    "repeatable", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]
+)
+settings.load_profile("repeatable")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _no_settings_from_the_shell():
+    """Runs before the wider fixtures, which would otherwise see a developer's own brokers and sink."""
+    with pytest.MonkeyPatch.context() as patch:
+        _clear_settings(patch)
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _no_settings_from_other_tests(monkeypatch):
+    _clear_settings(monkeypatch)
+
+
+def _clear_settings(patch):
+    for name in list(os.environ):
+        if (
+            name.startswith("PIPELINE_")
+            and not name.startswith("PIPELINE_TEST_")
+            and name != "PIPELINE_NO_NATIVE"
+        ):
+            patch.delenv(name)
+
+
+@pytest.fixture(scope="session")
+def local_kafka():
+    """The LocalKafka class, once it is known to run here, for a test that needs a cluster of its own."""
+    try:
+        find_java()
+        kafka_jars()
+    except KafkaUnavailable as error:
+        unavailable(str(error))
+    return LocalKafka
+
+
+@pytest.fixture(scope="session")
+def kafka(request, tmp_path_factory):
+    """The brokers of a Kafka that all tests share. Keep to topics and groups under `prefix`."""
+    if brokers := os.environ.get("PIPELINE_TEST_BROKERS"):
+        yield brokers
+        return
+    with request.getfixturevalue("local_kafka")(tmp_path_factory.mktemp("kafka")) as cluster:
+        yield cluster.brokers
+        cluster.kill()  # its data is thrown away, so a clean shutdown would only take time
+
+
+@pytest.fixture
+def prefix():
+    return f"t{secrets.token_hex(4)}."
+
+
+@pytest.fixture(scope="session")
+def postgres(tmp_path_factory):
+    with Postgres(tmp_path_factory.mktemp("postgres")) as server:
+        yield server
+
+
+@pytest.fixture
+def postgres_url(postgres):
+    with postgres.start().database() as url:
+        yield url
+
+
+@pytest.fixture(scope="session")
+def redis_server(tmp_path_factory):
+    with Redis(tmp_path_factory.mktemp("redis")) as server:
+        yield server
+
+
+@pytest.fixture
+def redis_url(redis_server):
+    redis_server.start().empty()
+    return redis_server.url
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """The folder of public test data beside the checkout."""
+    folder = Path(__file__).resolve().parents[2] / "shared"
+    if not folder.is_dir():
+        pytest.skip(f"There is no test data at {folder}.")
+    return folder
