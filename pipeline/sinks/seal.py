@@ -1,0 +1,58 @@
+"""The evidence that a SQL table still holds the rows that its positions stand for.
+
+A *mark* is the name of an index on the table, so it follows the table through dumps and renames. It shows
+that a sink made the table and for whom, and it changes whenever the table is cleared. A *seal* is stored
+beside the positions by every write, and describes the table as that write left it.
+"""
+
+import re
+import secrets
+from collections.abc import Mapping
+from hashlib import sha256
+
+import msgspec
+
+from pipeline.sinks.contract import Position, Writes
+from pipeline.sinks.layout import FORMAT, RESERVED, Layout
+from pipeline.sinks.values import encode_keys, to_text
+
+MARK = re.compile(rf"{RESERVED}_v(?P<format>\d+)_(?P<owner>[0-9a-f]+)_[0-9a-f]+")
+
+_WITNESSES = 16
+
+
+class Seal(msgspec.Struct, frozen=True):
+    """
+    mark: of the table that was written.
+    positions: a digest of all its positions.
+    filled: whether it had any row.
+    storage: changes when the table is replaced, but also for harmless reasons such as a vacuum.
+    witnesses, sample: some recently written or deleted keys, and a digest of their rows. When `storage` has
+        changed, they tell the same table from an older copy.
+    """
+
+    mark: str
+    layout: Layout
+    positions: str
+    filled: bool = False
+    storage: str = ""
+    witnesses: tuple[tuple[str, ...], ...] = ()
+    sample: str = ""
+
+
+def digest(text: str) -> str:
+    return sha256(text.encode()).hexdigest()[:16]
+
+
+def new_mark(owner: str) -> str:
+    return f"{RESERVED}_v{FORMAT}_{digest(owner)}_{secrets.token_hex(8)}"
+
+
+def positions_digest(positions: Mapping[int, Position]) -> str:
+    return digest(",".join(f"{n}:{at.offset}:{at.fresh_at}" for n, at in sorted(positions.items())))
+
+
+def witnesses_after(seal: Seal, writes: Writes) -> tuple[tuple[str, ...], ...]:
+    """Keys from this write first, then from earlier ones, in case this one changed nothing."""
+    recent = encode_keys(seal.layout, [*writes.keys[-6:], *writes.deletes[-2:]], to_text)
+    return tuple(dict.fromkeys([*recent, *seal.witnesses]))[:_WITNESSES]

@@ -1,0 +1,297 @@
+"""The sink contract in terms of any SQL database. A subclass supplies the connection and the dialect.
+
+Beside the projections are two tables of our own: one row of `_pipeline_tables` for each projection, and one
+row of `_pipeline_positions` for each of its partitions. Transactions that change a table take turns.
+"""
+
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+import msgspec
+from msgspec.structs import replace
+
+from pipeline.sinks import verdicts
+from pipeline.sinks.contract import Position, RowsRefused, Sink, SinkError, Table, Writes
+from pipeline.sinks.layout import Column, Layout
+from pipeline.sinks.seal import MARK, Seal, digest, new_mark, positions_digest, witnesses_after
+from pipeline.sinks.values import Convert, encode_keys, encode_rows, from_text
+
+Values: TypeAlias = Sequence[tuple[Any, ...]]
+
+TABLES = "_pipeline_tables"
+POSITIONS = "_pipeline_positions"
+OWN_TABLES = {
+    TABLES: "(name {name} PRIMARY KEY, format INTEGER NOT NULL, owner TEXT NOT NULL, seal TEXT NOT NULL)",
+    POSITIONS: '(name {name} NOT NULL, "partition" INTEGER NOT NULL, "offset" BIGINT NOT NULL, '
+    'fresh_at BIGINT NOT NULL, PRIMARY KEY (name, "partition"))',
+}
+
+
+def quote(name: str) -> str:
+    return '"' + name.replace('"', '""') + '"'
+
+
+def quote_all(names: Sequence[str]) -> str:
+    return ", ".join(map(quote, names))
+
+
+def on_conflict(layout: Layout) -> str:
+    others = [quote(column.name) for column in layout.columns if column.name not in layout.key]
+    action = "UPDATE SET " + ", ".join(f"{name} = excluded.{name}" for name in others)
+    return f"ON CONFLICT ({quote_all(layout.key)}) DO {action if others else 'NOTHING'}"
+
+
+class BadContent(Exception):
+    """The database refused a statement for the values in it."""
+
+
+@dataclass
+class Found:
+    """What the database has under a table's name, and what our own tables say about it."""
+
+    exists: bool
+    indexes: list[str]
+    columns: list[str]
+    storage: str
+    has_own_tables: bool
+    filled: bool = False
+    format: int | None = None
+    owner: str | None = None
+    sealed: str | None = None
+    positions: dict[int, Position] = field(default_factory=dict)
+
+    @property
+    def mark(self) -> str | None:
+        return next(filter(MARK.fullmatch, self.indexes), None)
+
+    @property
+    def seal(self) -> Seal | None:
+        """None unless there is a readable seal, made for this very table."""
+        try:
+            seal = msgspec.json.decode(self.sealed or "", type=Seal)
+        except msgspec.DecodeError:
+            return None
+        return seal if seal.mark == self.mark else None
+
+    def belongs_to(self, owner: str) -> bool:
+        match = MARK.fullmatch(self.mark or "")
+        return match is not None and match["owner"] == digest(owner)
+
+
+class SqlSink(Sink):
+    def __init__(self, where: str) -> None:
+        self._where = where
+        self._opened: dict[str, str] = {}
+
+    def open(self, table: Table) -> dict[int, Position]:
+        wanted = self._layout(table)
+        with self._transaction(table.name, write=True):
+            found = self._find_ours(table)
+            seal = found.seal
+            if found.exists and not found.belongs_to(table.owner):
+                raise verdicts.other_owner(table, self._where, found.owner if seal else None)
+            reason = self._damage(table, found)
+            if seal is not None:
+                wanted = seal.layout.widened(table, self._where)
+                reason = reason or seal.layout.needs_replay(table)
+            if seal is None or reason:
+                seal, found.positions = self._start_again(table, found, wanted), {}
+            elif wanted != seal.layout:
+                self._add_columns(table.name, found, wanted)
+                self._reseal(table, replace(seal, layout=wanted), self._find(table.name).storage, {})
+            elif seal.storage != found.storage:
+                self._reseal(table, seal, found.storage, {})
+        if reason and (found.exists or found.sealed):
+            verdicts.warn_of_rebuild(table, self._where, reason)
+        self._opened[table.name] = seal.mark
+        return found.positions
+
+    def write(
+        self,
+        table: Table,
+        writes: Writes,
+        expected: Mapping[int, Position | None],
+        positions: Mapping[int, Position],
+    ) -> None:
+        with self._transaction(table.name, write=True):
+            found = self._find(table.name)
+            seal = found.seal
+            reason = self._damage(table, found) or verdicts.moved(expected, found.positions)
+            if seal is None or reason or seal.mark != self._opened.get(table.name):
+                raise verdicts.fenced(table, self._where, reason or "it was cleared after it was opened")
+            self._apply(table, seal.layout, writes)
+            seal = replace(
+                seal,
+                positions=positions_digest({**found.positions, **positions}),
+                witnesses=witnesses_after(seal, writes),
+            )
+            self._reseal(table, seal, found.storage, positions)
+
+    def clear(self, table: Table) -> None:
+        layout = self._layout(table)
+        with self._transaction(table.name, write=True):
+            self._start_again(table, self._find_ours(table), layout, exactly=True)
+
+    def positions(self, table: Table) -> dict[int, Position]:
+        self._layout(table)
+        with self._transaction(table.name, write=False):
+            found = self._find(table.name)
+            self._check_format(table, found)
+            return found.positions if found.belongs_to(table.owner) and not self._damage(table, found) else {}
+
+    def _readable_layout(self, table: Table) -> Layout:
+        found = self._find_ours(table)
+        if not found.exists:
+            raise verdicts.not_yet(table, self._where)
+        if (seal := found.seal) is None or self._lost_columns(seal, found):
+            raise SinkError(
+                f"Table {table.name!r} in {self._where} cannot be trusted: {self._damage(table, found)}. "
+                "Start a worker with `pipeline run` to rebuild it."
+            )
+        seal.layout.check_readable(table, self._where)
+        return seal.layout
+
+    def _find_ours(self, table: Table) -> Found:
+        found = self._find(table.name)
+        if found.exists and found.mark is None:
+            raise verdicts.not_ours(table, self._where)
+        self._check_format(table, found)
+        return found
+
+    def _check_format(self, table: Table, found: Found) -> None:
+        if match := MARK.fullmatch(found.mark or ""):
+            verdicts.check_format(table, self._where, match["format"])
+        if found.format is not None:
+            verdicts.check_format(table, self._where, found.format)
+
+    def _damage(self, table: Table, found: Found) -> str | None:
+        """Why the rows cannot be the ones that the positions stand for."""
+        if not found.exists:
+            return "it was dropped"
+        if (seal := found.seal) is None:
+            return "it was replaced" if found.sealed else "its positions are gone"
+        if seal.positions != positions_digest(found.positions):
+            return "its positions were removed or changed"
+        if lost := self._lost_columns(seal, found):
+            return f"its column {lost[0]!r} was dropped"
+        if seal.filled and not found.filled:
+            return "it was emptied"
+        if seal.storage != found.storage and self._observe(table, seal).sample != seal.sample:
+            return "it was replaced by a copy that lacks the latest changes"
+        return None
+
+    @staticmethod
+    def _lost_columns(seal: Seal, found: Found) -> list[str]:
+        return [column.name for column in seal.layout.columns if column.name not in found.columns]
+
+    def _start_again(self, table: Table, found: Found, layout: Layout, *, exactly: bool = False) -> Seal:
+        """Empty the table where it stands if its columns allow, which keeps its grants, views and indexes."""
+        if not found.has_own_tables:
+            self._create_own_tables(table.name)
+        mark, old = new_mark(table.owner), found.seal
+        reusable = old is not None and set(layout.key) <= set(found.columns)
+        if found.mark and reusable and (not exactly or (old and old.layout == layout)):
+            self._empty(table.name, layout, found.mark, mark)
+            self._add_columns(table.name, found, layout)
+        else:
+            if found.exists:
+                self._run(f"DROP TABLE {self._path(table.name)}")
+            self._create(table.name, layout, mark)
+        self._forget_positions(table.name)
+        seal = Seal(mark, layout, positions_digest({}))
+        self._reseal(table, seal, self._find(table.name).storage, {})
+        return seal
+
+    def _add_columns(self, name: str, found: Found, layout: Layout) -> None:
+        for column in layout.columns:
+            if column.name not in found.columns:
+                self._run(f"ALTER TABLE {self._path(name)} ADD {quote(column.name)} {self._type(column)}")
+
+    def _definitions(self, layout: Layout) -> str:
+        """Only the key is NOT NULL, so that columns can come, and become optional, without a rewrite."""
+        return ", ".join(
+            f"{quote(column.name)} {self._type(column)}{' NOT NULL' if column.name in layout.key else ''}"
+            for column in layout.columns
+        )
+
+    def _observe(self, table: Table, seal: Seal) -> Seal:
+        """The seal, with `filled` and `sample` as the table is now."""
+        parsers = [from_text(column) for column in seal.layout.key_columns]
+        keys = [tuple(parse(t) for parse, t in zip(parsers, key, strict=True)) for key in seal.witnesses]
+        filled, rows = self._sample(table.name, seal.layout, encode_keys(seal.layout, keys, self._encoder))
+        return replace(seal, filled=filled, sample=digest("\n".join(sorted(rows))))
+
+    def _reseal(self, table: Table, seal: Seal, storage: str, positions: Mapping[int, Position]) -> None:
+        sealed = msgspec.json.encode(replace(self._observe(table, seal), storage=storage))
+        self._save(table, sealed.decode(), positions)
+
+    def _apply(self, table: Table, layout: Layout, writes: Writes) -> None:
+        rows, reasons = encode_rows(table, layout, writes, self._encoder)
+        if deletes := encode_keys(layout, writes.deletes, self._encoder):
+            self._delete(table.name, layout, deletes)
+        # Halves that go in stay in while the search goes on, so that rows which clash are found as well.
+        pending = [list(rows)] if rows else []
+        while pending:
+            indexes = pending.pop()
+            try:
+                self._upsert(table.name, layout, [rows[index] for index in indexes])
+            except BadContent as error:
+                if half := len(indexes) // 2:
+                    pending += [indexes[half:], indexes[:half]]
+                else:
+                    reasons[indexes[0]] = str(error)
+        if reasons:
+            raise RowsRefused(reasons)
+
+    @abstractmethod
+    def _layout(self, table: Table) -> Layout:
+        """The table's layout, once its names are known to be possible in this database."""
+
+    @abstractmethod
+    def _transaction(self, name: str, *, write: bool) -> AbstractContextManager[None]:
+        """Holds the table's turn, or else one snapshot. Turns the client's errors into ours."""
+
+    @abstractmethod
+    def _run(self, statement: str) -> None: ...
+
+    @abstractmethod
+    def _path(self, name: str) -> str:
+        """The table's name as it is written in a statement."""
+
+    @abstractmethod
+    def _type(self, column: Column) -> str: ...
+
+    @abstractmethod
+    def _encoder(self, column: Column) -> Convert: ...
+
+    @abstractmethod
+    def _find(self, name: str) -> Found: ...
+
+    @abstractmethod
+    def _create_own_tables(self, name: str) -> None: ...
+
+    @abstractmethod
+    def _create(self, name: str, layout: Layout, mark: str) -> None: ...
+
+    @abstractmethod
+    def _empty(self, name: str, layout: Layout, old_mark: str, mark: str) -> None: ...
+
+    @abstractmethod
+    def _forget_positions(self, name: str) -> None: ...
+
+    @abstractmethod
+    def _upsert(self, name: str, layout: Layout, rows: Values) -> None:
+        """May raise `BadContent`. The transaction stays usable, and the rows may be sent again."""
+
+    @abstractmethod
+    def _delete(self, name: str, layout: Layout, keys: Values) -> None: ...
+
+    @abstractmethod
+    def _sample(self, name: str, layout: Layout, keys: Values) -> tuple[bool, list[str]]:
+        """Whether the table has any row, and each row with one of these keys as text."""
+
+    @abstractmethod
+    def _save(self, table: Table, sealed: str, positions: Mapping[int, Position]) -> None: ...
