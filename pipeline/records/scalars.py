@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from datetime import UTC, date, datetime, time, timedelta
 from decimal import Context, Decimal, Inexact, InvalidOperation
 from enum import Enum
+from operator import itemgetter
 from typing import Any, NamedTuple
 from uuid import UUID
 
@@ -112,6 +113,16 @@ def utf8(value: Any) -> bytes:
         return str.encode(value)
     except UnicodeEncodeError as error:
         raise Misfit(f"the text has a lone surrogate at position {error.start}") from None
+
+
+def map_entries(value: Any) -> list[tuple[bytes, Any]]:
+    """A map's entries in the order of their keys, so that equal maps make equal bytes."""
+    if not isinstance(value, dict):
+        raise wrong("dict", value)
+    try:
+        return sorted([(utf8(key), item) for key, item in value.items()], key=itemgetter(0))
+    except Misfit as misfit:
+        raise Misfit(f"in a key, {misfit.problem}") from None
 
 
 def text(data: bytes) -> str:

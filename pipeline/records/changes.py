@@ -1,0 +1,237 @@
+"""Changes on the wire. One Kafka record holds both halves, so nothing can come between them.
+
+The native code takes only values that are plainly sound. Everything else comes to the Python here, which
+alone decides what is an error and how it reads.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from pipeline.errors import BrokerError, PipelineError, RowError
+from pipeline.records import native
+from pipeline.records.binary import Cursor, sized, varint
+from pipeline.records.codec import row_codec
+from pipeline.records.envelope import (
+    EnvelopeWriter,
+    Op,
+    change_schema,
+    new_id,
+    now,
+    read_frame,
+    single_object_frame,
+    type_prefix,
+)
+from pipeline.records.keys import KeyCodec
+from pipeline.records.scalars import TIMESTAMP, DecodeError, text
+from pipeline.records.schemas import SchemaStore
+from pipeline.records.types import RecordType
+from pipeline.records.versions import NewerVersion, Versions
+
+_PARTS = ("before", "after", "key")
+_CARRIES: dict[int, tuple[str, ...]] = {
+    Op.APPEND: ("after",),
+    Op.RETRACT: ("before",),
+    Op.CORRECT: ("before", "after"),
+    Op.UPSERT: ("after",),
+    Op.DELETE: ("key",),
+}
+_ABSENT, _PRESENT = b"\0", b"\2"
+
+
+def _disagreement(op: int, *parts: Any) -> str | None:
+    expected = _CARRIES.get(op, ())
+    found = tuple(name for name, part in zip(_PARTS, parts, strict=True) if part is not None)
+    if found == expected:
+        return None
+    return (
+        f"the op {Op(op).name.lower()} carries {' and '.join(expected) or 'no row or key'}, "
+        f"but this one has {' and '.join(found) or 'no row or key'}"
+    )
+
+
+class ChangeEncoder:
+    """Writes the changes of one type. Thread-safe. `frame` replaces Avro's single-object header."""
+
+    def __init__(self, record_type: RecordType, *, source: str = "", frame: bytes | None = None) -> None:
+        self.record_type = record_type
+        self.schema = change_schema(record_type.schema)
+        self._codec = row_codec(record_type)
+        frame = single_object_frame(self.schema) if frame is None else frame
+        self._envelope = EnvelopeWriter(record_type, frame, source)
+        self._fast = None
+        if native.AVAILABLE:
+            time_field = list(record_type.fields).index(record_type.time) if record_type.time else -1
+            self._fast = native.compiled.ChangeWriter(
+                self._codec, self._envelope.head, self._envelope.source + b"\0", time_field
+            )
+
+    def encode(
+        self,
+        op: int,
+        before: Any = None,
+        after: Any = None,
+        *,
+        key: bytes | None = None,
+        id: str | None = None,
+        event_time: int | None = None,
+        system_time: int | None = None,
+        tags: Mapping[str, str] | None = None,
+    ) -> bytes:
+        """One value. Raises RowError, naming the field, if a row does not fit or the op lacks a part.
+
+        Times are microseconds. `event_time` defaults to the time of the newest half, else to `system_time`.
+        A watermark's time is its `event_time`, and a snapshot's two controls share their `id`.
+        """
+        if id is None:
+            id = new_id()
+        if system_time is None:
+            system_time = now()
+        if self._fast is not None and key is None and not tags:
+            value = self._fast.encode(op, before, after, id, event_time, system_time)
+            if value is not None:
+                return value
+        name = self.record_type.name
+        if not isinstance(op, int) or not 0 <= op < len(Op):
+            raise RowError(f"{op!r} is not an op of a change to {name}.")
+        if problem := _disagreement(op, before, after, key):
+            raise RowError(f"In a change to {name}, {problem}.")
+        if key is not None and not isinstance(key, bytes):
+            raise RowError(
+                f"The key of a delete from {name} must be encoded as bytes, not {type(key).__name__}."
+            )
+        halves = [_ABSENT if row is None else self._codec.encode(row, _PRESENT) for row in (before, after)]
+        envelope = self._envelope.write(
+            before if after is None else after, id, event_time, system_time, tags or None
+        )
+        return b"".join((envelope, varint(op), *halves, _ABSENT if key is None else _PRESENT + sized(key)))
+
+    def encode_many(
+        self,
+        ops: Sequence[int],
+        befores: Sequence[Any],
+        afters: Sequence[Any],
+        ids: Sequence[str] | None,
+        system_time: int,
+    ) -> list[bytes]:
+        """Many values, from parallel sequences. For a delete, which needs its key, use `encode`."""
+        given = [new_id() for _ in ops] if ids is None else ids
+        if not len(ops) == len(befores) == len(afters) == len(given):
+            raise ValueError("ops, befores, afters and ids must be equally long")
+
+        def one(at: int) -> bytes:
+            return self.encode(ops[at], befores[at], afters[at], id=given[at], system_time=system_time)
+
+        if self._fast is not None:
+            return self._fast.encode_many(ops, befores, afters, given, system_time, one)
+        return [one(at) for at in range(len(ops))]
+
+
+@dataclass(slots=True)
+class Changes:
+    """A decoded batch. The lists run parallel to the values; the dicts are sparse, by index."""
+
+    ops: list[int]
+    """-1 where the value is in `failures`."""
+    befores: list[Any]
+    afters: list[Any]
+    ids: list[str | None]
+    """Empty unless asked for. None for a null value or a failure."""
+    keys: dict[int, bytes] = field(default_factory=dict)
+    """The wire key of each delete. A null value has none: its Kafka key says which row goes."""
+    controls: dict[int, tuple[str, int]] = field(default_factory=dict)
+    """The id and event time of each snapshot control and watermark."""
+    failures: dict[int, Exception] = field(default_factory=dict)
+
+
+class ChangeDecoder:
+    """Reads the changes of one type, whichever version of it wrote them."""
+
+    def __init__(self, record_type: RecordType, schemas: SchemaStore) -> None:
+        self.record_type = record_type
+        self._codec = row_codec(record_type)
+        self._versions = Versions(record_type, schemas, change_schema)
+        self._prefix = type_prefix(record_type)
+        self._key = KeyCodec([record_type.fields[name] for name in record_type.primary_key])
+        self._fast = native.AVAILABLE
+
+    def decode(self, values: list[bytes | None], *, ids: bool = False) -> Changes:
+        """Bad bytes never raise: they are reported in `failures`. The store's BrokerError comes through."""
+        size = len(values)
+        changes = Changes([-1] * size, [None] * size, [None] * size, [None] * size if ids else [])
+        rest: Sequence[int] = range(size)
+        if self._fast and size and self._versions.agrees():
+            rest = native.compiled.read_changes(
+                self._codec, self._versions.frame, self._prefix, values, changes, ids
+            )
+        self._versions.forget_missing()
+        for index in rest:
+            value = values[index]
+            if value is None:
+                changes.ops[index] = Op.DELETE.value
+                continue
+            try:
+                self._read(value, index, changes, ids)
+            except BrokerError:
+                raise
+            except Exception as error:
+                changes.failures[index] = self._failure(error)
+        if changes.keys and self.record_type.primary_key:
+            self._check_keys(changes)
+        return changes
+
+    def _read(self, value: bytes, index: int, changes: Changes, ids: bool) -> None:
+        cursor = Cursor(value)
+        frame = read_frame(cursor)
+        if (name := cursor.string()) != self.record_type.name:
+            raise DecodeError(f"it is of another type, {name[:100]!r}")
+        reader = self._versions.reader(frame, cursor.long())
+        raw_id, event_time = cursor.blob(), cursor.long()
+        cursor.long()
+        cursor.blob()
+        for _ in cursor.items():
+            cursor.blob()
+            cursor.blob()
+        op = cursor.choice(len(Op), "op")
+        halves = [None, None]
+        for half in (0, 1):
+            if cursor.present():
+                halves[half], cursor.position = reader.read(value, cursor.position)
+        key = cursor.blob() if cursor.present() else None
+        cursor.finish()
+        if problem := _disagreement(op, *halves, key):
+            raise DecodeError(problem)
+        if op not in _CARRIES:
+            TIMESTAMP.lift(event_time)
+            changes.controls[index] = text(raw_id), event_time
+        if ids:
+            changes.ids[index] = text(raw_id)
+        if key is not None:
+            changes.keys[index] = key
+        changes.ops[index] = op
+        changes.befores[index], changes.afters[index] = halves
+
+    def _check_keys(self, changes: Changes) -> None:
+        for index, key in list(changes.keys.items()):
+            try:
+                self._key.decode(key)
+            except DecodeError:
+                del changes.keys[index]
+                changes.ops[index] = -1
+                changes.failures[index] = self._failure(
+                    DecodeError("the key of the delete is not its primary key")
+                )
+                if changes.ids:
+                    changes.ids[index] = None
+
+    def _failure(self, error: Exception) -> Exception:
+        if isinstance(error, NewerVersion) or (
+            isinstance(error, PipelineError) and not isinstance(error, DecodeError)
+        ):
+            return error.with_traceback(None)
+        # Anything but a DecodeError is from the type's own __post_init__, or from a malformed stored schema.
+        reason = error if isinstance(error, DecodeError) else f"{type(error).__name__}: {error}"
+        own = self.record_type
+        return DecodeError(
+            f"The value cannot be read as a change to {own.name} version {own.version}: {reason}."
+        )
