@@ -1,0 +1,41 @@
+# Every target sets up what it needs, into .venv. To choose the interpreter: make PYTHON=python3.12 test
+
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
+NATIVE := $(wildcard setup.py) $(shell find pipeline -name '*.pyx' -o -name '*.pxi' -o -name '*.pxd')
+
+.PHONY: install demo test lint soak
+
+install: $(INSTALLED)
+
+demo: install
+	$(BIN)/pipeline demo
+
+test: lint
+	$(BIN)/pytest
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+soak: install
+	$(BIN)/pytest -m soak
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null || { \
+		echo "This needs Python 3.11 or newer, but $(PYTHON) is $$($(PYTHON) --version 2>/dev/null || echo 'missing or older')."; \
+		echo "Install one (Debian: sudo apt-get install python3-venv python3-dev; macOS: brew install python),"; \
+		echo "and name it if it is not python3: make PYTHON=python3.12 $(MAKECMDGOALS)"; \
+		exit 1; } >&2
+	$(PYTHON) -m venv .venv
+
+# The build tools go in first, and the build is not isolated, so that the constraints pin them too.
+$(INSTALLED): pyproject.toml constraints.txt $(NATIVE) | $(BIN)/pip
+	@echo "Installing into .venv. The first time takes a minute or two."
+	@$(PIP) setuptools cython
+	@$(PIP) --no-build-isolation --editable '.[dev]'
+	@touch $@
