@@ -25,7 +25,13 @@ from confluent_kafka import (
     TopicCollection,
     TopicPartition,
 )
-from confluent_kafka.admin import AdminClient, ConfigResource, NewTopic, OffsetSpec, ResourceType
+from confluent_kafka.admin import (  # type: ignore[attr-defined]
+    AdminClient,
+    ConfigResource,
+    NewTopic,
+    OffsetSpec,
+    ResourceType,
+)
 
 from pipeline.durations import to_micros
 from pipeline.errors import BrokerError
@@ -153,7 +159,8 @@ class Cluster:
             ends = self.offsets(wanted, "end")
             found = self._list_offsets(wanted, OffsetSpec.for_timestamp(max(0, to_micros(at) // 1000)))
             return {partition: ends[partition] if n < 0 else n for partition, n in found.items()}
-        spec = {"start": OffsetSpec.earliest, "end": OffsetSpec.latest, "stable": OffsetSpec.latest}[at]()
+        specs: dict[str, Any] = {"start": OffsetSpec.earliest, "end": OffsetSpec.latest}
+        spec = specs["end" if at == "stable" else at]()
         return self._list_offsets(wanted, spec, stable=at == "stable")
 
     def committed(self, group: str) -> dict[Partition, tuple[int, str]]:

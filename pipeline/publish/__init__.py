@@ -1,0 +1,1 @@
+"""Publishing changes and commands, from services and from files."""

@@ -1,0 +1,97 @@
+"""All that a publisher holds of Kafka in one process. A forked child leaves it alone and makes another."""
+
+import logging
+import threading
+
+from pipeline.errors import BrokerError
+from pipeline.publish import lifetime
+from pipeline.publish.errors import PublishError
+from pipeline.publish.sender import Sender
+from pipeline.records.types import RecordType
+from pipeline.settings import Settings
+from pipeline.transport.cluster import SOURCE_TOPIC_CONFIG, Cluster, TopicSpec
+from pipeline.transport.schemas import TopicSchemas
+
+_log = logging.getLogger("pipeline.publish")
+
+
+class Connection:
+    """Making one does no I/O. Topics are named without the prefix."""
+
+    def __init__(self, settings: Settings, delivery_timeout: float | None) -> None:
+        self._settings = settings
+        self._lock = threading.Lock()
+        self._clients: tuple[Cluster, TopicSchemas] | None = None
+        self._counts: dict[str, int] = {}
+        self.sender = Sender(settings, delivery_timeout)
+        lifetime.on_fork(self.after_fork)
+        lifetime.on_exit(self.at_exit)
+
+    def known_count(self, topic: str) -> int | None:
+        """The topic's partitions, if no request is needed to tell."""
+        if self.sender.topics_changed:
+            self.sender.topics_changed = False
+            self._counts = {}
+        return self._counts.get(topic)
+
+    def partition_count(self, topic: str) -> int:
+        """Creates the topic if it is missing."""
+        if count := self.known_count(topic):
+            return count
+        if not isinstance(topic, str) or not topic:
+            raise BrokerError(f"A topic is named by text, not by {topic!r}.")
+        spec = TopicSpec(self._settings.prefix + topic, None, SOURCE_TOPIC_CONFIG)
+        count = self._counts[topic] = self._connect()[0].ensure([spec])[spec.name].partitions
+        return count
+
+    def register(self, type: RecordType) -> None:
+        self._connect()[1].register(type.name, type.version, type.schema)
+
+    def flush(self, timeout: float | None) -> None:
+        outcomes = self.sender.pending()
+        self.sender.wait(outcomes, timeout)
+        self.sender.raise_for(outcomes, and_unreported=True)
+
+    def close(self, timeout: float | None) -> None:
+        try:
+            self.flush(timeout)
+        finally:
+            self.disconnect()
+
+    def disconnect(self) -> None:
+        self.sender.close()
+        self._clients = None
+
+    def abandon(self) -> None:
+        """Closes the connection of a publisher that was dropped. That can happen on any thread."""
+        if not (self.sender.inherited or self.sender.closed or lifetime.exiting):
+            threading.Thread(target=self._close_and_log, name="pipeline-publish-close", daemon=True).start()
+
+    def after_fork(self) -> None:
+        self.sender.inherited = True
+        lifetime.never_free(self)
+
+    def at_exit(self) -> None:
+        if not (self.sender.inherited or self.sender.closed):
+            try:
+                self.flush(None)
+            except PublishError as error:
+                log_loss(error)
+
+    def _close_and_log(self) -> None:
+        self.at_exit()
+        self.disconnect()
+
+    def _connect(self) -> tuple[Cluster, TopicSchemas]:
+        with self._lock:
+            if self.sender.closed:
+                raise PublishError("This publisher is closed. Make a new one.")
+            if self._clients is None:
+                cluster = Cluster(self._settings)
+                self._clients = cluster, TopicSchemas(cluster, self._settings)
+            return self._clients
+
+
+def log_loss(error: PublishError) -> None:
+    """For a failure that there is nobody left to raise to."""
+    _log.error("%s First ids: %s", error, ", ".join([*error.failed[:10], *error.unknown[:10]]))

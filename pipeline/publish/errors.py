@@ -1,0 +1,18 @@
+"""What became of a published change. It is done, failed or unknown, and the last two are kept apart.
+
+Done is durable. Failed is certainly not in the topic. Unknown may be either, so it is published again under
+the same id, and a source with `dedupe` counts it once.
+"""
+
+from collections.abc import Iterable
+
+from pipeline.errors import BrokerError
+
+
+class PublishError(BrokerError):
+    """Some changes are not known to be in Kafka. `failed` and `unknown` hold their ids."""
+
+    def __init__(self, message: str, failed: Iterable[str] = (), unknown: Iterable[str] = ()) -> None:
+        super().__init__(message)
+        self.failed = list(failed)
+        self.unknown = list(unknown)

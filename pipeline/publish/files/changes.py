@@ -1,0 +1,113 @@
+"""A file's rows as changes: the `op` column, and the pairing of a correction's two rows."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from pipeline.errors import PipelineError
+from pipeline.publish.files.opening import Input
+from pipeline.publish.files.options import Ambiguous, BadValue, FileError, ReadOptions, shown
+from pipeline.publish.files.readers import Reader, plain_name
+from pipeline.publish.files.values import RowMaker
+from pipeline.records.types import RecordType
+
+# Our words, then Open Data Fabric's codes and numbers.
+_OPS = {
+    spelling: spellings[0]
+    for spellings in (
+        ("append", "+a", "0"),
+        ("retract", "-r", "1"),
+        ("correct-from", "-c", "2"),
+        ("correct-to", "+c", "3"),
+        ("upsert",),
+        ("delete",),
+    )
+    for spelling in spellings
+}
+_UNPAIRED = "a correction is a correct-from (-C) row, directly followed by a correct-to (+C) row"
+
+
+class FileChange(NamedTuple):
+    place: int
+    op: str
+    """The name of the publisher's method."""
+    arguments: tuple[Any, ...]
+
+
+class FileChanges:
+    """Can be read any number of times."""
+
+    def __init__(self, source: Input, type: RecordType, options: ReadOptions) -> None:
+        self._name = source.name
+        self._type = type
+        self._reader = Reader(source, type.fields, options)
+        self._maker = RowMaker(type, self._reader, options)
+        self._default_op = options.op or ("upsert" if type.primary_key else "append")
+        self._given_op = options.op
+        self._has_op_field = "op" in map(plain_name, type.fields)
+
+    def error(self, place: int, problem: str, column: str = "") -> FileError:
+        where = f"{self._name}, {self._reader.unit} {place}" + (f", column {column}" if column else "")
+        return FileError(f"{where}: {problem.rstrip('.')}.")
+
+    def read(self, on_bad_row: Callable[[FileError], None]) -> Iterator[FileChange]:
+        """A fault that is not one row's own raises FileError. A correction stands or falls whole."""
+        old: tuple[int, Any] | None = None
+        old_was_bad = False
+        for place, values in self._reader:
+            op = ""
+            after_bad_old, old_was_bad = old_was_bad, False
+            try:
+                if isinstance(values, BadValue):
+                    raise values
+                op = self._op(values)
+                arguments = self._arguments(op, values)
+            except BadValue as bad:
+                if isinstance(bad, Ambiguous):
+                    raise self.error(place, bad.problem, bad.column) from None
+                on_bad_row(self.error(place, bad.problem, bad.column))
+                if old:
+                    on_bad_row(self.error(old[0], "the other half of this correction is bad"))
+                old, old_was_bad = None, op == "correct-from"
+                continue
+            if old and op != "correct-to":
+                on_bad_row(self.error(old[0], _UNPAIRED))
+            if op == "correct-to" and old:
+                yield FileChange(place, "correct", (old[1], *arguments))
+            elif op == "correct-to":
+                problem = "the other half of this correction is bad" if after_bad_old else _UNPAIRED
+                on_bad_row(self.error(place, problem))
+            elif op != "correct-from":
+                yield FileChange(place, op, arguments)
+            old = (place, arguments[0]) if op == "correct-from" else None
+        if old:
+            on_bad_row(self.error(old[0], _UNPAIRED))
+
+    def _op(self, values: dict[str, Any]) -> str:
+        column = None if self._has_op_field else self._maker.columns(values).get("op")
+        if column is None:
+            return self._default_op
+        word = "" if values[column] is None else str(values[column]).strip().lower().replace("_", "-")
+        # A spreadsheet guards a leading + or - with an apostrophe.
+        if op := _OPS.get(word.removeprefix("'")):
+            return op
+        if not word and self._given_op:
+            return self._given_op
+        raise BadValue(
+            f"{shown(word)} is not an op. Use append, retract, upsert, delete, or correct-from followed by "
+            "correct-to; or +A, -R, -C and +C" + ("" if word else "; or give --op for rows that have none"),
+            column,
+        )
+
+    def _arguments(self, op: str, values: dict[str, Any]) -> tuple[Any, ...]:
+        if op == "delete":
+            fields = self._maker.fields(values, self._type.primary_key)
+            if absent := next((name for name in self._type.primary_key if name not in fields), None):
+                raise BadValue("a delete needs the whole primary key", absent)
+            key = tuple(fields.values())
+            return self._type.cls, key[0] if len(key) == 1 else key
+        try:
+            return (self._maker.row(values),)
+        except PipelineError:
+            raise
+        except (ValueError, TypeError, AssertionError) as error:
+            raise BadValue(f"{self._type.name} refuses the row: {error}") from None

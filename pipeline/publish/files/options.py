@@ -1,0 +1,57 @@
+"""What a file cannot say about itself, and the errors of reading one."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from pipeline.errors import PipelineError
+
+Format = Literal["csv", "tsv", "json", "jsonl", "avro", "parquet"]
+DateOrder = Literal["dmy", "mdy"]
+DecimalMark = Literal["point", "comma"]
+EpochUnit = Literal["s", "ms", "us", "ns", "excel"]
+DefaultOp = Literal["append", "retract", "upsert", "delete"]
+
+LONGEST_ROW = 16 * 1024 * 1024
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReadOptions:
+    """Each is also a flag of `pipeline publish`. None means: find it out from the file, and never guess."""
+
+    format: Format | None = None
+    encoding: str | None = None
+    delimiter: str | None = None
+    op: DefaultOp | None = None
+    """The op of rows that have none."""
+    time_zone: str | None = None
+    """The zone of times that have none."""
+    date_order: DateOrder | None = None
+    date_format: str | None = None
+    """A `strptime` pattern, tried before the usual spellings."""
+    epoch_unit: EpochUnit | None = None
+    decimal_mark: DecimalMark | None = None
+    null: tuple[str, ...] = ()
+    """More words that mean "no value", in text fields too."""
+    ignore_extra_columns: bool = False
+    skip_bad_rows: bool = False
+
+
+class FileError(PipelineError, ValueError):
+    """A file cannot be published. The message names the place in it."""
+
+
+class BadValue(Exception):
+    """A value that cannot be read. Whoever knows the column and the line adds them."""
+
+    def __init__(self, problem: str, column: str = "") -> None:
+        self.problem = problem
+        self.column = column
+
+
+class Ambiguous(BadValue):
+    """A value that needs a flag. That is no fault of its row, so the row is never skipped."""
+
+
+def shown(value: object) -> str:
+    text = repr(value) if isinstance(value, str) else str(value)
+    return text if len(text) <= 60 else f"{text[:57]}..."
