@@ -2,12 +2,12 @@
 
 import math
 import re
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 
 from pipeline.errors import DefinitionError
-from pipeline.records.fields import FieldType
+from pipeline.records.fields import FieldType, Precision
 from pipeline.records.scalars import Misfit, Scalar, enum, scalar, utf8, wrong
 
 Schema = dict[str, Any]
@@ -26,7 +26,7 @@ _SCALARS: dict[str, Schema] = {
 
 
 def avro_name(name: str) -> str:
-    """A type's full name in Avro. It always has a namespace, or it would take that of any record around it."""
+    """A type's full name in Avro. It always has a namespace, or it would take that of its container."""
     parts = [re.sub(r"[^A-Za-z0-9_]|^(?=[0-9])|^$", "_", part) for part in name.split(".")]
     return ".".join(parts if len(parts) > 1 else ["local", *parts])
 
@@ -38,7 +38,8 @@ def scalar_rules(type: FieldType) -> Scalar:
 
 def _scalar_schema(type: FieldType) -> Schema:
     if type.kind == "decimal":
-        return {"type": "bytes", "logicalType": "decimal", "precision": type.precision, "scale": type.scale}
+        size = Precision(type.precision, type.scale)
+        return {"type": "bytes", "logicalType": "decimal", "precision": size.precision, "scale": size.scale}
     return dict(_SCALARS[type.kind])
 
 
@@ -127,7 +128,8 @@ def _json(type: FieldType, value: Any) -> Any:
     if type.records:
         if value.__class__ not in type.records:
             raise wrong(str(type), value)
-        return {name: _json(inner, getattr(value, name)) for name, inner in value.__record__.fields.items()}
+        fields = cast(Any, value).__record__.fields
+        return {name: _json(inner, getattr(value, name)) for name, inner in fields.items()}
     if type.item:
         if type.kind == "list" and isinstance(value, list):
             return [_json(type.item, item) for item in value]

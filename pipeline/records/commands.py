@@ -76,7 +76,7 @@ class CommandDecoder:
         self._versions = {type.name: Versions(type, schemas, command_schema) for type in types}
 
     def decode(self, value: bytes) -> Command:
-        """Raises DecodeError (or its kinds UnknownCommand and NewerVersion), SchemaConflict or BrokerError."""
+        """Raises DecodeError (such as UnknownCommand or NewerVersion), SchemaConflict or BrokerError."""
         cursor = Cursor(value)
         try:
             frame, envelope = read_frame(cursor), read_fields(cursor)

@@ -78,12 +78,13 @@ def _write(type: FieldType, rules: Scalar, value: Any) -> bytes:
     raw = rules.lower(value)
     match type.kind:
         case "enum":
-            return type.symbols[raw].encode()
+            return type.symbols[int(raw)].encode()
         case "bool":
             return bytes([raw])
         case "float":
             return _DOUBLE.pack(raw + 0.0)
-    return raw if isinstance(raw, bytes) else _LONG.pack(raw)
+    data: bytes = raw if rules.raw == "bytes" else _LONG.pack(raw)
+    return data
 
 
 def _read(type: FieldType, rules: Scalar, data: bytes) -> Any:

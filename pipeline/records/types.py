@@ -52,12 +52,13 @@ class RecordType:
         self.time = time
         if self.primary_key and not set(self.partition_by) <= set(self.primary_key):
             raise DefinitionError(
-                f"The partition_by of {name} must be part of its primary key ({', '.join(self.primary_key)}), "
-                "so that all changes to one key share a partition."
+                f"The partition_by of {name} must be part of its primary key "
+                f"({', '.join(self.primary_key)}), so that all changes to one key share a partition."
             )
         if time is not None and self.field(time, "time") != FieldType("datetime"):
             raise DefinitionError(
-                f"The time of {name} must be a datetime that is never None, but {time} is {self.fields[time]}."
+                f"The time of {name} must be a datetime that is never None, "
+                f"but {time} is {self.fields[time]}."
             )
         cls.__record__ = self
         self.classes: dict[str, type] = {}
@@ -203,7 +204,7 @@ def _rebuild(plain: type, name: str, annotations: dict[str, Any], fields: dict[s
     """The struct that replaces a plain class. Plain bases are folded in, since a row has no __dict__."""
     namespace: dict[str, Any] = {}
     for base in reversed(plain.__mro__[:-1]):
-        if base is plain or not issubclass(base, msgspec.Struct | Row.__mro__[-2]):
+        if base is plain or not (issubclass(base, Row) or base in Row.__mro__):
             namespace |= vars(base)
     if "__init__" in namespace or "__new__" in namespace:
         raise DefinitionError(f"{name} cannot have its own __init__ or be a dataclass: @record writes that.")
@@ -218,7 +219,9 @@ def _rebuild(plain: type, name: str, annotations: dict[str, Any], fields: dict[s
     specs: list[Any] = []
     for field, annotation in annotations.items():
         default = namespace.pop(field, msgspec.NODEFAULT)
-        specs.append((field, annotation, default if inherited is None else inherited.get(field, default)))
+        specs.append(
+            (field, annotation, default if inherited is None else inherited.get(field, msgspec.NODEFAULT))
+        )
     bases = tuple(base for base in plain.__bases__ if issubclass(base, Row)) or (Row,)
     cls = _struct(name, plain.__name__, specs, fields, bases, plain.__module__, namespace)
     for member in namespace.values():

@@ -1,19 +1,26 @@
 """Reading a payload that another version of its type wrote, by Avro's rules of resolution."""
 
-from collections.abc import Callable
+import os
+import re
+from collections.abc import Callable, Iterator
 from io import BytesIO
+from itertools import count
 from typing import Any, Protocol
 
-from pipeline.errors import PipelineError, RowError
+from pipeline.errors import RowError
 from pipeline.records.avsc import Schema, avro_name
 from pipeline.records.codec import row_codec, schema_codec
 from pipeline.records.envelope import SINGLE_OBJECT, single_object_frame
 from pipeline.records.fields import FieldType
-from pipeline.records.scalars import DecodeError
+from pipeline.records.plan import full_name, qualify
+from pipeline.records.scalars import PRIMITIVES, DecodeError
 from pipeline.records.schemas import SchemaConflict, SchemaStore, same_schema
 from pipeline.records.types import RecordType, record_type
 
-_USE_DEFAULT = ("the class's own default",)
+_USE_DEFAULT = f"default_{os.urandom(12).hex()}"
+_CLASS = "__class__"
+_DOT = "_dot_"
+_RENAMED = re.compile(r"_use\d+\.")
 
 
 class NewerVersion(DecodeError):
@@ -39,7 +46,7 @@ class Reader(Protocol):
 
 
 class Versions:
-    """Finds the reader for each version of one type. `wrap` derives a whole value's schema from a payload's."""
+    """Finds the reader for each version of one type. `wrap` makes a value's schema from its payload's."""
 
     def __init__(
         self, record_type: RecordType, schemas: SchemaStore, wrap: Callable[[Schema], Schema]
@@ -98,14 +105,8 @@ class _Resolver:
         self._version = version
         self._check = schema_codec(written)
         self._codec = row_codec(reader)
-        self._written = fastavro.parse_schema(written)
-        named: dict[str, Any] = {}
-        self._wanted = fastavro.parse_schema(reader.schema, named)
-        # fastavro would hand back a default as its JSON: a number for a datetime, text for a Decimal.
-        for schema in (self._wanted, *named.values()):
-            for field in schema.get("fields", ()):
-                if "default" in field:
-                    field["default"] = _USE_DEFAULT
+        self._written = fastavro.parse_schema(_spelled_out(written, "", {}, count()))
+        self._wanted = fastavro.parse_schema(_marked(_spelled_out(reader.schema, "", {}, count())))
 
     def read(self, data: bytes, start: int) -> tuple[Any, int]:
         import fastavro
@@ -113,42 +114,80 @@ class _Resolver:
 
         _, end = self._check.read(data, start)
         try:
-            datum = fastavro.schemaless_reader(
-                BytesIO(data[start:end]), self._written, self._wanted, return_record_name=True
-            )
+            datum = fastavro.schemaless_reader(BytesIO(data[start:end]), self._written, self._wanted)
             # The round trip refuses what resolution lets by, such as a long that is now a timestamp.
             return self._codec.decode(self._codec.encode(_row(self._type, datum))), end
         except (SchemaResolutionError, RowError, UnicodeDecodeError) as error:
-            raise self._unresolved(str(error).rstrip(".")[:300]) from None
-
-    def _unresolved(self, reason: str) -> PipelineError:
+            reason = _RENAMED.sub("", str(error)).replace(_DOT, ".").rstrip(".")[:300]
         if self._version > self._type.version:
-            return NewerVersion(self._type.name, self._version, self._type.version, reason)
-        return DecodeError(f"it has version {self._version}, which cannot be resolved: {reason}")
+            raise NewerVersion(self._type.name, self._version, self._type.version, reason)
+        raise DecodeError(f"it has version {self._version}, which cannot be resolved: {reason}")
 
 
-def _row(type: RecordType, datum: dict[str, Any]) -> Any:
-    given = {name: value for name, value in datum.items() if value is not _USE_DEFAULT}
+def _spelled_out(schema: Any, namespace: str, known: dict[str, Any], serial: Iterator[int]) -> Any:
+    """A schema with each named type defined anew at each use, under a name that holds its namespace.
+
+    fastavro fails to resolve a definition against a reference, and takes `a.Event` for `b.Event`.
+    """
+    if isinstance(schema, list):
+        return [_spelled_out(branch, namespace, known, serial) for branch in schema]
+    if isinstance(schema, str):
+        found = schema if schema in PRIMITIVES else known.get(qualify(schema, namespace), schema)
+        return found if isinstance(found, str) else _spelled_out(found, "", known, serial)
+    spelled = {key: value for key, value in schema.items() if key not in ("namespace", "doc")}
+    for key in schema.keys() & {"items", "values"}:
+        spelled[key] = _spelled_out(schema[key], namespace, known, serial)
+    if "name" in schema:
+        name = full_name(schema, namespace)
+        # While its fields are being spelled out, a record can only be referred to.
+        known[name] = spelled["name"] = f"_use{next(serial)}.{name.replace('.', _DOT)}"
+        if "fields" in schema:
+            spelled["fields"] = [
+                {**field, "type": _spelled_out(field["type"], name.rpartition(".")[0], known, serial)}
+                for field in schema["fields"]
+            ]
+        known[name] = {**schema, "name": name}
+    return spelled
+
+
+def _marked(schema: Any) -> Any:
+    """A reader's schema whose results say which record was read, and which fields the writer lacked.
+
+    Defaults are left to the class: fastavro may hand them back as their JSON, a number for a datetime.
+    """
+    if isinstance(schema, list):
+        return [_marked(branch) for branch in schema]
+    if isinstance(schema, str):
+        return schema
+    if "fields" not in schema:
+        return {**schema, **{key: _marked(schema[key]) for key in schema.keys() & {"items", "values"}}}
+    use, _, name = schema["name"].partition(".")
+    fields = [{"name": _CLASS, "type": "string", "default": name}]
+    for field in schema["fields"]:
+        marked = {**field, "type": _marked(field["type"])}
+        if "default" in field:
+            absent = {"type": "enum", "name": f"{use}.{field['name']}.Absent", "symbols": [_USE_DEFAULT]}
+            branches = marked["type"] if isinstance(marked["type"], list) else [marked["type"]]
+            marked |= {"type": [absent, *branches], "default": _USE_DEFAULT}
+        fields.append(marked)
+    return {**schema, "fields": fields}
+
+
+def _row(type: RecordType, datum: Any) -> Any:
+    given = {name: datum[name] for name in type.fields if datum[name] != _USE_DEFAULT}
     return type.cls(**{name: _value(type.fields[name], value) for name, value in given.items()})
 
 
 def _value(type: FieldType, datum: Any) -> Any:
-    name, datum = datum if isinstance(datum, tuple) else (None, datum)
     if datum is None:
         return None
     if type.records:
-        return _row(_branch(type, name), datum)
+        members = {
+            avro_name(member.name).replace(".", _DOT): member for member in map(record_type, type.records)
+        }
+        return _row(members[datum[_CLASS]], datum)
     if type.item and type.kind == "list":
         return [_value(type.item, item) for item in datum]
     if type.item:
         return {key: _value(type.item, item) for key, item in datum.items()}
     return type.enum(datum) if type.enum else datum
-
-
-def _branch(type: FieldType, name: str | None) -> RecordType:
-    members = [record_type(cls) for cls in type.records]
-    if len(members) > 1:
-        members = [member for member in members if avro_name(member.name) == name]
-    if not members:
-        raise RowError(f"a record's class cannot be told among {type}")
-    return members[0]
