@@ -2,7 +2,6 @@
 
 import signal
 import time
-from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -22,14 +21,16 @@ def dev(
     # SIGINT too: a shell starts its background jobs with that signal ignored.
     for request in (signal.SIGINT, signal.SIGTERM):
         signal.signal(request, signal.default_int_handler)
-    typer.echo(f"Starting Apache Kafka {KAFKA_VERSION}, with its data in {data_dir}", err=True)
     try:
-        with suppress(KeyboardInterrupt), LocalKafka(data_dir, port=port) as kafka:
+        typer.echo(f"Starting Apache Kafka {KAFKA_VERSION}, with its data in {data_dir}", err=True)
+        with LocalKafka(data_dir, port=port) as kafka:
             typer.echo(f"Kafka is ready on {kafka.brokers}")
             typer.echo(f"To use it: export PIPELINE_BROKERS={kafka.brokers}\nCtrl-C stops it.", err=True)
             while True:
                 kafka.check()
                 time.sleep(0.2)
+    except KeyboardInterrupt:
+        return
     except KafkaUnavailable as error:
         typer.echo(str(error), err=True)
         raise typer.Exit(1) from None
