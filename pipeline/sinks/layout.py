@@ -4,6 +4,7 @@ from typing import Self
 
 import msgspec
 
+from pipeline.records.types import FieldType
 from pipeline.sinks.contract import SinkError, Table
 
 FORMAT = 1
@@ -18,12 +19,16 @@ class Column(msgspec.Struct, frozen=True, omit_defaults=True):
     name: str
     kind: str
     nullable: bool = False
-    precision: int | None = None
-    scale: int | None = None
+    precision: int = 0
+    scale: int = 0
+
+    @classmethod
+    def of(cls, name: str, field: FieldType) -> Self:
+        return cls(name, field.kind if field.scalar else "json", field.nullable, field.precision, field.scale)
 
     @property
     def type(self) -> str:
-        return self.kind if self.precision is None else f"{self.kind}({self.precision}, {self.scale})"
+        return f"{self.kind}({self.precision}, {self.scale})" if self.precision else self.kind
 
 
 class Layout(msgspec.Struct, frozen=True):
@@ -35,9 +40,8 @@ class Layout(msgspec.Struct, frozen=True):
     @classmethod
     def of(cls, table: Table) -> Self:
         fields = table.type.fields
-        for name in (table.name, *fields):
-            if not name or not name.isprintable():
-                raise SinkError(f"The name {name!r} is empty or has a control character. Choose another.")
+        if not table.name or not table.name.isprintable():
+            raise SinkError(f"The table name {table.name!r} is empty or not printable. Choose another.")
         if table.name.lower().startswith(RESERVED) or HIDDEN_KEY in fields:
             raise SinkError(
                 f"Table {table.name!r} uses a name that sinks keep for themselves. A table's name cannot "
@@ -45,10 +49,7 @@ class Layout(msgspec.Struct, frozen=True):
             )
         if len(fields) > MOST_COLUMNS:
             raise SinkError(f"Table {table.name!r} has over {MOST_COLUMNS} columns. Nest some, or split it.")
-        columns = [
-            Column(name, field.kind if field.scalar else "json", field.nullable, field.precision, field.scale)
-            for name, field in fields.items()
-        ]
+        columns = [Column.of(name, field) for name, field in fields.items()]
         if not table.key:
             columns.append(Column(HIDDEN_KEY, "bytes"))
         return cls(tuple(columns), table.key or (HIDDEN_KEY,))

@@ -13,8 +13,9 @@ from hashlib import sha256
 import msgspec
 
 from pipeline.sinks.contract import Position, Writes
+from pipeline.sinks.encoding import encode_keys
 from pipeline.sinks.layout import FORMAT, RESERVED, Layout
-from pipeline.sinks.values import encode_keys, to_text
+from pipeline.sinks.values import to_text
 
 MARK = re.compile(rf"{RESERVED}_v(?P<format>\d+)_(?P<owner>[0-9a-f]+)_[0-9a-f]+")
 
@@ -22,13 +23,15 @@ _WITNESSES = 16
 
 
 class Seal(msgspec.Struct, frozen=True):
-    """
+    """A table as a write left it.
+
     mark: of the table that was written.
     positions: a digest of all its positions.
     filled: whether it had any row.
     storage: changes when the table is replaced, but also for harmless reasons such as a vacuum.
-    witnesses, sample: some recently written or deleted keys, and a digest of their rows. When `storage` has
-        changed, they tell the same table from an older copy.
+    witnesses: some recently written or deleted keys.
+    present: how many of them had a row.
+    sample: a digest of those rows. When `storage` has changed, it tells the same table from an older copy.
     """
 
     mark: str
@@ -37,6 +40,7 @@ class Seal(msgspec.Struct, frozen=True):
     filled: bool = False
     storage: str = ""
     witnesses: tuple[tuple[str, ...], ...] = ()
+    present: int = 0
     sample: str = ""
 
 

@@ -14,10 +14,11 @@ import msgspec
 from msgspec.structs import replace
 
 from pipeline.sinks import verdicts
-from pipeline.sinks.contract import Position, RowsRefused, Sink, SinkError, Table, Writes
+from pipeline.sinks.contract import Position, RowsRefused, Sink, Table, Writes
+from pipeline.sinks.encoding import encode_keys, encode_rows
 from pipeline.sinks.layout import Column, Layout
 from pipeline.sinks.seal import MARK, Seal, digest, new_mark, positions_digest, witnesses_after
-from pipeline.sinks.values import Convert, encode_keys, encode_rows, from_text
+from pipeline.sinks.values import Convert, from_text
 
 Values: TypeAlias = Sequence[tuple[Any, ...]]
 
@@ -84,7 +85,7 @@ class Found:
 class SqlSink(Sink):
     def __init__(self, where: str) -> None:
         self._where = where
-        self._opened: dict[str, str] = {}
+        self._opened: dict[str, Seal] = {}
 
     def open(self, table: Table) -> dict[int, Position]:
         wanted = self._layout(table)
@@ -95,18 +96,21 @@ class SqlSink(Sink):
                 raise verdicts.other_owner(table, self._where, found.owner if seal else None)
             reason = self._damage(table, found)
             if seal is not None:
+                if not reason and self._observe(table, seal).present != seal.present:
+                    reason = "rows were removed from it, or put back"
                 wanted = seal.layout.widened(table, self._where)
                 reason = reason or seal.layout.needs_replay(table)
             if seal is None or reason:
                 seal, found.positions = self._start_again(table, found, wanted), {}
             elif wanted != seal.layout:
                 self._add_columns(table.name, found, wanted)
-                self._reseal(table, replace(seal, layout=wanted), self._find(table.name).storage, {})
+                seal = replace(seal, layout=wanted)
+                self._reseal(table, seal, self._find(table.name).storage, {})
             elif seal.storage != found.storage:
                 self._reseal(table, seal, found.storage, {})
         if reason and (found.exists or found.sealed):
             verdicts.warn_of_rebuild(table, self._where, reason)
-        self._opened[table.name] = seal.mark
+        self._opened[table.name] = seal
         return found.positions
 
     def write(
@@ -116,13 +120,24 @@ class SqlSink(Sink):
         expected: Mapping[int, Position | None],
         positions: Mapping[int, Position],
     ) -> None:
+        if (opened := self._opened.get(table.name)) is None:
+            raise verdicts.fenced(table, self._where, "it has not been opened")
+        # Before the transaction, so that other writers do not wait for it.
+        rows, reasons = encode_rows(table, opened.layout, writes, self._encoder)
+        deletes = encode_keys(opened.layout, writes.deletes, self._encoder)
         with self._transaction(table.name, write=True):
             found = self._find(table.name)
             seal = found.seal
             reason = self._damage(table, found) or verdicts.moved(expected, found.positions)
-            if seal is None or reason or seal.mark != self._opened.get(table.name):
+            if seal is None or reason or seal.mark != opened.mark:
                 raise verdicts.fenced(table, self._where, reason or "it was cleared after it was opened")
-            self._apply(table, seal.layout, writes)
+            if seal.layout != opened.layout:  # A newer worker has added columns.
+                rows, reasons = encode_rows(table, seal.layout, writes, self._encoder)
+                self._opened[table.name] = seal
+            if deletes:
+                self._delete(table.name, seal.layout, deletes)
+            if reasons := reasons | self._store(table.name, seal.layout, rows):
+                raise RowsRefused(reasons)
             seal = replace(
                 seal,
                 positions=positions_digest({**found.positions, **positions}),
@@ -146,18 +161,16 @@ class SqlSink(Sink):
         found = self._find_ours(table)
         if not found.exists:
             raise verdicts.not_yet(table, self._where)
-        if (seal := found.seal) is None or self._lost_columns(seal, found):
-            raise SinkError(
-                f"Table {table.name!r} in {self._where} cannot be trusted: {self._damage(table, found)}. "
-                "Start a worker with `pipeline run` to rebuild it."
-            )
+        reason = self._damage(table, found)
+        if (seal := found.seal) is None or reason:
+            raise verdicts.untrusted(table, self._where, reason)
         seal.layout.check_readable(table, self._where)
         return seal.layout
 
     def _find_ours(self, table: Table) -> Found:
         found = self._find(table.name)
         if found.exists and found.mark is None:
-            raise verdicts.not_ours(table, self._where)
+            raise verdicts.not_ours(table.name, self._where)
         self._check_format(table, found)
         return found
 
@@ -175,17 +188,13 @@ class SqlSink(Sink):
             return "it was replaced" if found.sealed else "its positions are gone"
         if seal.positions != positions_digest(found.positions):
             return "its positions were removed or changed"
-        if lost := self._lost_columns(seal, found):
+        if lost := [name for name in seal.layout.by_name if name not in found.columns]:
             return f"its column {lost[0]!r} was dropped"
         if seal.filled and not found.filled:
             return "it was emptied"
         if seal.storage != found.storage and self._observe(table, seal).sample != seal.sample:
             return "it was replaced by a copy that lacks the latest changes"
         return None
-
-    @staticmethod
-    def _lost_columns(seal: Seal, found: Found) -> list[str]:
-        return [column.name for column in seal.layout.columns if column.name not in found.columns]
 
     def _start_again(self, table: Table, found: Found, layout: Layout, *, exactly: bool = False) -> Seal:
         """Empty the table where it stands if its columns allow, which keeps its grants, views and indexes."""
@@ -218,33 +227,31 @@ class SqlSink(Sink):
         )
 
     def _observe(self, table: Table, seal: Seal) -> Seal:
-        """The seal, with `filled` and `sample` as the table is now."""
+        """The seal, with `filled`, `present` and `sample` as the table is now."""
         parsers = [from_text(column) for column in seal.layout.key_columns]
         keys = [tuple(parse(t) for parse, t in zip(parsers, key, strict=True)) for key in seal.witnesses]
         filled, rows = self._sample(table.name, seal.layout, encode_keys(seal.layout, keys, self._encoder))
-        return replace(seal, filled=filled, sample=digest("\n".join(sorted(rows))))
+        return replace(seal, filled=filled, present=len(rows), sample=digest("\n".join(sorted(rows))))
 
     def _reseal(self, table: Table, seal: Seal, storage: str, positions: Mapping[int, Position]) -> None:
         sealed = msgspec.json.encode(replace(self._observe(table, seal), storage=storage))
         self._save(table, sealed.decode(), positions)
 
-    def _apply(self, table: Table, layout: Layout, writes: Writes) -> None:
-        rows, reasons = encode_rows(table, layout, writes, self._encoder)
-        if deletes := encode_keys(layout, writes.deletes, self._encoder):
-            self._delete(table.name, layout, deletes)
+    def _store(self, name: str, layout: Layout, rows: dict[int, tuple[Any, ...]]) -> dict[int, str]:
+        """Upserts the rows, and finds by bisection each one that the database refuses."""
+        reasons = {}
         # Halves that go in stay in while the search goes on, so that rows which clash are found as well.
         pending = [list(rows)] if rows else []
         while pending:
             indexes = pending.pop()
             try:
-                self._upsert(table.name, layout, [rows[index] for index in indexes])
+                self._upsert(name, layout, [rows[index] for index in indexes])
             except BadContent as error:
                 if half := len(indexes) // 2:
                     pending += [indexes[half:], indexes[:half]]
                 else:
                     reasons[indexes[0]] = str(error)
-        if reasons:
-            raise RowsRefused(reasons)
+        return reasons
 
     @abstractmethod
     def _layout(self, table: Table) -> Layout:

@@ -17,6 +17,7 @@ import msgspec
 
 from pipeline.sinks import verdicts
 from pipeline.sinks.contract import Position, SinkError, SinkUnavailable, Table
+from pipeline.sinks.encoding import row_reader
 from pipeline.sinks.layout import FORMAT, Column, Layout
 from pipeline.sinks.sql import (
     OWN_TABLES,
@@ -30,14 +31,14 @@ from pipeline.sinks.sql import (
     quote,
     quote_all,
 )
-from pipeline.sinks.values import Convert, from_text, int64, row_reader, to_text
+from pipeline.sinks.values import Convert, from_text, int64, to_text
 
 _TYPES = {"bool": "BOOLEAN", "int": "INTEGER", "float": "REAL", "bytes": "BLOB"}
 # SQLite would turn NaN into NULL.
 _ENCODERS: dict[str, Convert] = {
     "bool": int,
     "int": int64,
-    "float": lambda value: value if value == value else "NaN",
+    "float": lambda value: float(value) if value == value else "NaN",
     "bytes": bytes,
 }
 _DECODERS: dict[str, Convert] = {"bool": bool, "bytes": bytes}
@@ -177,6 +178,10 @@ class SqliteSink(SqlSink):
         layout = Layout.of(table)
         if table.name.lower().startswith("sqlite_"):
             raise SinkError(f"SQLite keeps names like {table.name!r} for itself. Choose another.")
+        if "_rowid_" in map(str.lower, layout.by_name):
+            raise SinkError(
+                f"SQLite keeps the name _rowid_ for itself. Rename that column of {table.name!r}."
+            )
         _refuse_same_but_for_case(table.name, list(layout.by_name))
         return layout
 
@@ -216,7 +221,7 @@ class SqliteSink(SqlSink):
 
     def _create(self, name: str, layout: Layout, mark: str) -> None:
         columns = f"{self._definitions(layout)}, PRIMARY KEY ({quote_all(layout.key)})"
-        self._run(f"CREATE TABLE {quote(name)} ({columns}) WITHOUT ROWID")
+        self._run(f"CREATE TABLE {quote(name)} ({columns})")
         self._mark(name, layout, mark)
 
     def _mark(self, name: str, layout: Layout, mark: str) -> None:
@@ -246,7 +251,7 @@ class SqliteSink(SqlSink):
 
     def _delete(self, name: str, layout: Layout, keys: Values) -> None:
         for values, parameters in self._batches(keys):
-            self._db.execute(f"DELETE FROM {quote(name)} WHERE {_key_in(layout, values)}", parameters)
+            self._db.execute(f"DELETE FROM {quote(name)} WHERE {_key_in(name, layout, values)}", parameters)
 
     def _sample(self, name: str, layout: Layout, keys: Values) -> tuple[bool, list[str]]:
         # How many digits quote() gives a float depends on the version of SQLite.
@@ -259,7 +264,7 @@ class SqliteSink(SqlSink):
         values, parameters = next(self._batches(keys), ("", []))
         filled, rows = self._db.execute(
             f"SELECT EXISTS (SELECT 1 FROM {quote(name)}), json_group_array({cells[0]}) "
-            f"FROM {quote(name)} WHERE {_key_in(layout, values) if keys else '0'}",
+            f"FROM {quote(name)} WHERE {_key_in(name, layout, values) if keys else '0'}",
             parameters,
         ).fetchone()
         return bool(filled), msgspec.json.decode(rows)
@@ -283,9 +288,10 @@ class SqliteSink(SqlSink):
             yield "VALUES " + ",".join([f"({','.join('?' * width)})"] * len(batch)), [*chain(*batch)]
 
 
-def _key_in(layout: Layout, values: str) -> str:
-    # Without the inner SELECT, SQLite scans the whole table for a key of several columns.
-    return f"({quote_all(layout.key)}) IN (SELECT * FROM ({values}))"
+def _key_in(name: str, layout: Layout, values: str) -> str:
+    # For `(a, b) IN (...)`, SQLite searches by `a` alone when the columns' types differ.
+    same = " AND ".join(f"t.{quote(column)} = v.column{at}" for at, column in enumerate(layout.key, 1))
+    return f"_rowid_ IN (SELECT t._rowid_ FROM ({values}) AS v CROSS JOIN {quote(name)} AS t ON {same})"
 
 
 def _code(error: Exception) -> int:

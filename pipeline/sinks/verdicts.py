@@ -11,9 +11,9 @@ log = logging.getLogger("pipeline.sinks")
 _ANOTHER_NAME = "choose another name with materialize(..., table=...)"
 
 
-def not_ours(table: Table, where: str) -> ForeignTable:
+def not_ours(name: str, where: str) -> ForeignTable:
     return ForeignTable(
-        f"{table.name!r} already exists in {where}, and nothing shows that pipeline made it, so it was left "
+        f"{name!r} already exists in {where}, and nothing shows that pipeline made it, so it was left "
         f"alone. Rename or remove it, or {_ANOTHER_NAME}."
     )
 
@@ -30,6 +30,13 @@ def not_yet(table: Table, where: str) -> SinkError:
     return SinkError(
         f"There is no table {table.name!r} in {where} yet. Start a worker with `pipeline run`, or check that "
         "PIPELINE_SINK and PIPELINE_STATE_DIR are the same as the worker's."
+    )
+
+
+def untrusted(table: Table, where: str, reason: str | None) -> SinkError:
+    return SinkError(
+        f"Table {table.name!r} in {where} cannot be trusted: {reason}. Start a worker with `pipeline run` to "
+        "rebuild it."
     )
 
 

@@ -1,0 +1,297 @@
+"""Projections in Redis or Valkey: a hash for each row, at `table:key`, with a text field for each column.
+
+Three more keys, under `_pipeline:table:`, hold its description, its positions and the set of its rows. Every
+change is one script, so a client that freezes holds nothing.
+"""
+
+import re
+import secrets
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import urlsplit
+
+import msgspec
+import redis
+from redis.backoff import NoBackoff
+from redis.retry import Retry
+
+from pipeline.sinks import redis_scripts, verdicts
+from pipeline.sinks.contract import Position, RowsRefused, Sink, SinkError, SinkUnavailable, Table, Writes
+from pipeline.sinks.encoding import encode_keys, encode_rows, row_reader
+from pipeline.sinks.layout import FORMAT, RESERVED, Column, Layout
+from pipeline.sinks.redaction import redact
+from pipeline.sinks.values import from_text, to_text
+
+_PASSING = re.compile(r"\b(OOM|BUSY|LOADING|MISCONF|READONLY|MASTERDOWN|NOREPLICAS|TRYAGAIN)\b")
+_PAGE = 1_000
+
+
+@dataclass(frozen=True)
+class _Found:
+    ours: bool
+    damage: str
+    about: dict[str, str]
+    positions: dict[int, Position]
+
+    @property
+    def epoch(self) -> str:
+        """Changes whenever the table is cleared."""
+        return self.about.get("epoch", "")
+
+    @property
+    def layout(self) -> Layout | None:
+        return msgspec.json.decode(self.about["layout"], type=Layout) if "layout" in self.about else None
+
+
+class RedisSink(Sink):
+    def __init__(self, url: str, timeout: float) -> None:
+        self._where = redact(url)
+        self._opened: dict[str, str] = {}
+        try:
+            # redis-py would take a database that is not a number for database 0.
+            int(urlsplit(url).path.strip("/") or 0)
+            self._client: Any = redis.Redis.from_url(
+                url,
+                decode_responses=True,
+                encoding_errors="surrogateescape",
+                socket_timeout=timeout,
+                socket_connect_timeout=timeout,
+                retry=Retry(NoBackoff(), 0),
+            )
+            self._client.connection_pool.make_connection()  # Checks the parameters without connecting.
+        except (ValueError, TypeError, redis.RedisError):
+            raise SinkError(
+                f"The sink {self._where!r} is not a valid Redis URL. Use redis://user:password@host:6379/0, "
+                "and check the names of any parameters."
+            ) from None
+
+    def open(self, table: Table) -> dict[int, Position]:
+        with self._translated(table):
+            self._refuse_eviction()
+            while (positions := self._try_open(table)) is None:
+                pass
+            return positions
+
+    def write(
+        self,
+        table: Table,
+        writes: Writes,
+        expected: Mapping[int, Position | None],
+        positions: Mapping[int, Position],
+    ) -> None:
+        layout = Layout.of(table)
+        rows, reasons = encode_rows(table, layout, writes, to_text)
+        names = list(layout.by_name)
+        key = [names.index(name) for name in layout.key]
+        batch = {
+            "expected": {number: _position_text(at) if at else "" for number, at in expected.items()},
+            "positions": {number: _position_text(at) for number, at in positions.items()},
+            "deletes": [_row_id(parts) for parts in encode_keys(layout, writes.deletes, to_text)],
+            "rows": [[_row_id(row[at] for at in key), *_fields(names, row)] for row in rows.values()],
+            "check_only": bool(reasons),
+        }
+        with self._translated(table):
+            epoch = self._opened.get(table.name, "")
+            outcome, *details = self._script(redis_scripts.WRITE, table, epoch, msgspec.json.encode(batch))
+        if outcome == "fenced":
+            raise verdicts.fenced(table, self._where, details[0])
+        if outcome == "refused":
+            indexes = list(rows)
+            taken = {
+                indexes[at - 1]: "its Redis key holds something that pipeline did not write" for at in details
+            }
+            raise RowsRefused(reasons | taken)
+
+    def clear(self, table: Table) -> None:
+        layout = Layout.of(table)
+        with self._translated(table):
+            while not self._reset(table, self._find_ours(table), layout):
+                pass
+
+    def positions(self, table: Table) -> dict[int, Position]:
+        Layout.of(table)
+        with self._translated(table):
+            found = self._find(table)
+        return found.positions if found.about.get("owner") == table.owner and not found.damage else {}
+
+    def rows(self, table: Table) -> Iterator[dict[str, Any]]:
+        Layout.of(table)
+        with self._translated(table):
+            found = self._find(table)
+            if not found.ours:
+                raise verdicts.not_yet(table, self._where)
+            if (layout := found.layout) is None or found.damage:
+                raise verdicts.untrusted(table, self._where, found.damage)
+            layout.check_readable(table, self._where)
+            read = row_reader(table, layout, from_text)
+            for _, stored in self._fetch(table, self._ids_in_order(table, layout), layout.columns):
+                yield read(stored)
+
+    def close(self) -> None:
+        self._client.connection_pool.disconnect()
+
+    def _try_open(self, table: Table) -> dict[int, Position] | None:
+        """None if the table had to be changed, by us or by another worker, and must be looked at again."""
+        wanted, found = Layout.of(table), self._find_ours(table)
+        if (owner := found.about.get("owner", table.owner)) != table.owner:
+            raise verdicts.other_owner(table, self._where, owner)
+        reason = found.damage or self._audit(table)
+        if (stored := found.layout) is not None:
+            wanted = stored.widened(table, self._where)
+            reason = reason or stored.needs_replay(table)
+        if reason or stored is None:
+            if self._reset(table, found, wanted) and found.ours:
+                verdicts.warn_of_rebuild(table, self._where, reason or "its description is gone")
+            return None
+        if wanted != stored:
+            self._script(
+                redis_scripts.WIDEN, table, found.epoch, found.about["layout"], msgspec.json.encode(wanted)
+            )
+            return None
+        self._opened[table.name] = found.epoch
+        return found.positions
+
+    def _find(self, table: Table) -> _Found:
+        ours, damage, about, positions = self._script(redis_scripts.INSPECT, table)
+        about = _pairs(about)
+        verdicts.check_format(table, self._where, about.get("format", FORMAT))
+        try:
+            parsed = {int(n): Position(*map(int, at.split())) for n, at in _pairs(positions).items()}
+        except (ValueError, TypeError):
+            parsed, damage = {}, "its positions were changed"
+        return _Found(bool(ours), damage, about, parsed)
+
+    def _find_ours(self, table: Table) -> _Found:
+        found = self._find(table)
+        if not found.ours and any(self._client.scan_iter(_pattern(table), count=10 * _PAGE)):
+            found = self._find(table)  # Another worker may have made the table during the scan.
+            if not found.ours:
+                raise verdicts.not_ours(f"{_prefix(table)}*", self._where)
+        return found
+
+    def _audit(self, table: Table) -> str | None:
+        """Checks that every row is still there, a page at a time so that others are not kept waiting."""
+        cursor = "0"
+        while (cursor := self._script(redis_scripts.AUDIT, table, cursor)) != "0":
+            if cursor == "gone":
+                return "some of its rows are gone"
+        return None
+
+    def _reset(self, table: Table, found: _Found, layout: Layout) -> bool:
+        about = ["format", FORMAT, "owner", table.owner, "layout", msgspec.json.encode(layout)]
+        about += ["epoch", secrets.token_hex(8)]
+        return bool(self._script(redis_scripts.RESET, table, found.epoch, _pattern(table), *about))
+
+    def _refuse_eviction(self) -> None:
+        try:
+            memory = self._client.info("memory")
+        except redis.exceptions.NoPermissionError:
+            return
+        if memory.get("maxmemory") and (policy := memory.get("maxmemory_policy", "")).startswith("allkeys"):
+            raise SinkError(
+                f"{self._where} has maxmemory-policy {policy}, so it would drop rows when it is full. "
+                "Set it to noeviction or to a volatile-* policy."
+            )
+
+    def _ids_in_order(self, table: Table, layout: Layout) -> list[str]:
+        ids = list(set(self._client.sscan_iter(_own_keys(table)[2], count=_PAGE)))
+        parsers = [from_text(column) for column in layout.order]
+        ranked = [
+            (
+                [
+                    _rank(parse(text)) if text is not None else (0,)
+                    for parse, text in zip(parsers, texts, strict=True)
+                ],
+                id,
+            )
+            for id, texts in self._fetch(table, ids, layout.order)
+        ]
+        return [id for _, id in sorted(ranked)]
+
+    def _fetch(
+        self, table: Table, ids: list[str], columns: Sequence[Column]
+    ) -> Iterator[tuple[str, list[Any]]]:
+        """Leaves out the rows that have been deleted meanwhile."""
+        names, prefix = [column.name for column in columns], _prefix(table)
+        for start in range(0, len(ids), _PAGE):
+            page, commands = ids[start : start + _PAGE], self._client.pipeline(transaction=False)
+            for id in page:
+                commands.hmget(prefix + id, names)
+            for id, texts in zip(page, commands.execute(), strict=True):
+                if any(text is not None for text in texts):
+                    yield id, texts
+
+    def _script(self, script: str, table: Table, *arguments: Any) -> Any:
+        return self._client.eval(script, 3, *_own_keys(table), _prefix(table), *arguments)
+
+    @contextmanager
+    def _translated(self, table: Table) -> Iterator[None]:
+        try:
+            yield
+        except (redis.RedisError, OSError) as error:
+            self.close()
+            problem = f"Redis could not use table {table.name!r} in {self._where}: {str(error).rstrip('.')}."
+            if _is_passing(error):
+                raise SinkUnavailable(
+                    f"{problem} Check that it is running and has memory to spare."
+                ) from error
+            raise SinkError(
+                f"{problem} Check the URL and the user's permissions. Redis Cluster is not supported."
+            ) from error
+
+
+def _is_passing(error: Exception) -> bool:
+    kinds = redis.exceptions
+    if isinstance(error, kinds.AuthenticationError):
+        return False
+    passing = (
+        kinds.ConnectionError,
+        kinds.TimeoutError,
+        kinds.OutOfMemoryError,
+        kinds.ReadOnlyError,
+        OSError,
+    )
+    return isinstance(error, (*passing, kinds.MasterDownError)) or bool(_PASSING.search(str(error)))
+
+
+def _escape(part: str) -> str:
+    return part.replace("%", "%25").replace(":", "%3A")
+
+
+def _row_id(parts: Iterable[str]) -> str:
+    """The last part is left as it is: nothing follows that it could be confused with."""
+    *first, last = parts
+    return ":".join([*map(_escape, first), last])
+
+
+def _prefix(table: Table) -> str:
+    return _escape(table.name) + ":"
+
+
+def _pattern(table: Table) -> str:
+    return re.sub(r"[\\*?\[\]]", r"\\\g<0>", _prefix(table)) + "*"
+
+
+def _own_keys(table: Table) -> list[str]:
+    return [f"{RESERVED}:{_prefix(table)}{name}" for name in ("table", "positions", "rows")]
+
+
+def _position_text(position: Position) -> str:
+    return f"{position.offset:d} {position.fresh_at:d}"
+
+
+def _fields(names: Sequence[str], row: Sequence[str | None]) -> list[str]:
+    return [
+        text for name, value in zip(names, row, strict=True) if value is not None for text in (name, value)
+    ]
+
+
+def _pairs(flat: list[str]) -> dict[str, str]:
+    return dict(zip(flat[::2], flat[1::2], strict=True))
+
+
+def _rank(value: Any) -> tuple[Any, ...]:
+    """NaN goes last, as it does in SQL."""
+    return (1, value) if value == value else (2,)
