@@ -1,1 +1,70 @@
 """Stream processing on Kafka whose results correct themselves."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from pipeline.changelog.merge import Append, Changelog, Ledger, Snapshot, Upsert
+    from pipeline.errors import BrokerError, DefinitionError, PipelineError, RowError, SettingsError
+    from pipeline.operators.aggregates import (
+        Avg,
+        Count,
+        CountDistinct,
+        First,
+        Last,
+        Max,
+        Min,
+        Percentile,
+        Sum,
+    )
+    from pipeline.operators.context import PartitionHalted
+    from pipeline.operators.custom import SumsAggregate, ValuesAggregate
+    from pipeline.operators.letters import DeadLetter, Late
+    from pipeline.operators.windows import Calendar, Hopping, Session, Tumbling
+    from pipeline.plan.outline import PlanChanged
+    from pipeline.plan.stream import Stream
+    from pipeline.plan.topology import Topology
+    from pipeline.publish.async_publisher import AsyncPublisher
+    from pipeline.publish.errors import PublishError
+    from pipeline.publish.publisher import Publisher
+    from pipeline.records.types import Precision, record
+
+# Names are loaded on first use, so that a service which only publishes does not import the engine.
+_HOMES = {
+    "changelog.merge": "Append Changelog Ledger Snapshot Upsert",
+    "errors": "BrokerError DefinitionError PipelineError RowError SettingsError",
+    "operators.aggregates": "Avg Count CountDistinct First Last Max Min Percentile Sum",
+    "operators.context": "PartitionHalted",
+    "operators.custom": "SumsAggregate ValuesAggregate",
+    "operators.letters": "DeadLetter Late",
+    "operators.windows": "Calendar Hopping Session Tumbling",
+    "plan.outline": "PlanChanged",
+    "plan.stream": "Stream",
+    "plan.topology": "Topology",
+    "publish.async_publisher": "AsyncPublisher",
+    "publish.errors": "PublishError",
+    "publish.publisher": "Publisher",
+    "records.types": "Precision record",
+}
+
+__all__ = [
+    "Append", "AsyncPublisher", "Avg", "BrokerError", "Calendar", "Changelog", "Count", "CountDistinct",
+    "DeadLetter", "DefinitionError", "First", "Hopping", "Last", "Late", "Ledger", "Max", "Min",
+    "PartitionHalted", "Percentile", "PipelineError", "PlanChanged", "Precision", "PublishError", "Publisher",
+    "RowError", "Session", "SettingsError", "Snapshot", "Stream", "Sum", "SumsAggregate", "Topology",
+    "Tumbling", "Upsert", "ValuesAggregate", "record",
+]  # fmt: skip
+
+
+def __dir__() -> list[str]:
+    return __all__
+
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        for home, names in _HOMES.items():
+            if name in names.split():
+                globals()[name] = getattr(import_module(f"pipeline.{home}"), name)
+                return globals()[name]
+        raise AttributeError(f"module 'pipeline' has no attribute {name!r}")

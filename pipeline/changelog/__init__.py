@@ -1,0 +1,1 @@
+"""The change, and the merge strategies that turn what services publish into changes."""

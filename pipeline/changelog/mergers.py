@@ -1,0 +1,237 @@
+"""The merge strategies at work: published operations in, halves out.
+
+Each takes records one at a time, in log order, so its output does not depend on where batches begin.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from operator import attrgetter
+from typing import Any, Protocol
+
+from pipeline.changelog import tables
+from pipeline.changelog.halves import Halves
+from pipeline.changelog.merge import Append, Changelog, Ledger, Merge, Snapshot
+from pipeline.changelog.recent import RecentKeys
+from pipeline.errors import RowError
+from pipeline.metrics import Tally
+from pipeline.records.rows import RowCodec
+from pipeline.records.types import RecordType
+from pipeline.records.wire import Op
+from pipeline.state.store import Store
+
+SKIP = -1
+APPEND, RETRACT, CORRECT, UPSERT, DELETE, SNAPSHOT_BEGIN, SNAPSHOT_END, WATERMARK = map(int, Op)
+
+
+@dataclass(slots=True)
+class Arrivals:
+    """A decoded batch, as parallel columns. Records that are already dealt with have the op SKIP."""
+
+    ops: list[int]
+    befores: list[Any]
+    afters: list[Any]
+    keys: list[bytes | None]  # only for mergers that are `keyed`
+    controls: dict[int, tuple[str, int]]
+    log_times: Callable[[], Sequence[int]]
+
+    def only_adds(self) -> bool:
+        return self.ops.count(APPEND) + self.ops.count(UPSERT) == len(self.ops)
+
+
+class Reporter(Protocol):
+    def refuse(self, index: int, error: Exception) -> None:
+        """Make the record a dead letter, and blank it in the arrivals."""
+
+    def count(self, tally: Tally, amount: int = 1) -> None: ...
+
+
+class Merger:
+    """The Append strategy, on which the others build."""
+
+    keyed = False
+    _accepts = frozenset({APPEND, UPSERT})
+    _advice = "This source merges by Append(), which takes only new rows. Use Upsert() or Changelog()."
+
+    def __init__(self, reporter: Reporter) -> None:
+        self._reporter = reporter
+
+    def merge(self, arrivals: Arrivals) -> Halves:
+        count = len(arrivals.ops)
+        if arrivals.only_adds():
+            return Halves(arrivals.afters, [1] * count, range(count))
+        rows, weights, origins = [], [], []
+        for index, op in enumerate(arrivals.ops):
+            if op in self._accepts:
+                for row, weight in (arrivals.befores[index], -1), (arrivals.afters[index], 1):
+                    if row is not None:
+                        rows.append(row)
+                        weights.append(weight)
+                        origins.append(index)
+            else:
+                self._other(index, op, arrivals)
+        return Halves(rows, weights, origins)
+
+    def _other(self, index: int, op: int, arrivals: Arrivals) -> None:
+        if op == SNAPSHOT_END:
+            self._reporter.count(Tally.IGNORED_SNAPSHOTS)
+        elif SKIP < op < SNAPSHOT_BEGIN:
+            self._reporter.refuse(index, RowError(f"The op is {Op(op).name.lower()}. {self._advice}"))
+
+    def flush(self, log_time: int) -> None:
+        """Called before each commit."""
+
+
+class ChangelogMerger(Merger):
+    # An upsert counts as an append: it is the second record of a correction that changes the key.
+    _accepts = frozenset({APPEND, RETRACT, CORRECT, UPSERT})
+    _advice = (
+        "This source merges by Changelog(), which needs the old row. Publish with `retract`, "
+        "or give the type a primary key and use Upsert()."
+    )
+
+
+class LedgerMerger(Merger):
+    keyed = True
+    _advice = "This source merges by Ledger(), which takes only new rows. Use Upsert()."
+
+    def __init__(self, reporter: Reporter, store: Store, span: int | None) -> None:
+        super().__init__(reporter)
+        self._known = RecentKeys(store, tables.LEDGER, tables.LEDGER_BY_AGE, span)
+
+    def merge(self, arrivals: Arrivals) -> Halves:
+        halves, times = super().merge(arrivals), arrivals.log_times()
+        keys = [arrivals.keys[origin] or b"" for origin in halves.origins]
+        new = self._known.admit(keys, [times[origin] for origin in halves.origins])
+        self._reporter.count(Tally.DUPLICATES, new.count(False))
+        return halves.where(new)
+
+    def flush(self, log_time: int) -> None:
+        self._known.forget(log_time)
+
+
+class UpsertMerger(Merger):
+    keyed = True
+
+    def __init__(self, reporter: Reporter, store: Store, type: RecordType) -> None:
+        super().__init__(reporter)
+        self._store = store
+        self._codec = RowCodec(type)
+
+    def merge(self, arrivals: Arrivals) -> Halves:
+        packed = self._pack(arrivals)
+        slots = [None if key is None else tables.ROWS + key for key in arrivals.keys]
+        stored = self._store.get_many(set(filter(None, slots)))
+        staged, afters = self._store.staged, arrivals.afters
+        rows: list[Any] = []
+        weights: list[int] = []
+        origins: list[int] = []
+        for index, (op, slot, new) in enumerate(zip(arrivals.ops, slots, packed, strict=True)):
+            if slot is None or op == SKIP:
+                for gone, row in self._control(index, op, arrivals):
+                    stored[gone] = staged[gone] = None
+                    rows.append(row)
+                    weights.append(-1)
+                    origins.append(index)
+                continue
+            old = stored[slot]
+            if self._unchanged(slot, old, new, afters[index]):
+                if new is None:
+                    self._reporter.count(Tally.UNMATCHED_RETRACTIONS)
+                continue
+            stored[slot] = staged[slot] = new
+            if old is not None:
+                rows.append(old)
+                weights.append(-1)
+                origins.append(index)
+            if new is not None:
+                rows.append(afters[index])
+                weights.append(1)
+                origins.append(index)
+        retracted = [at for at, weight in enumerate(weights) if weight < 0]
+        for at, row in zip(retracted, self._codec.unpack_many([rows[at] for at in retracted]), strict=True):
+            rows[at] = row
+        return Halves(rows, weights, origins)
+
+    def _pack(self, arrivals: Arrivals) -> list[bytes | None]:
+        try:
+            packed = iter(self._codec.pack_many([row for row in arrivals.afters if row is not None]))
+        except RowError:
+            for index, row in enumerate(arrivals.afters):
+                try:
+                    if row is not None:
+                        self._codec.pack(row)
+                except RowError as error:
+                    self._reporter.refuse(index, error)
+            return self._pack(arrivals)
+        return [None if row is None else next(packed) for row in arrivals.afters]
+
+    def _unchanged(self, slot: bytes, old: bytes | None, new: bytes | None, row: Any) -> bool:
+        return old == new
+
+    def _control(self, index: int, op: int, arrivals: Arrivals) -> list[tuple[bytes, bytes]]:
+        """Deal with a record that has no row. Returns the stored entries that it deletes."""
+        self._other(index, op, arrivals)
+        return []
+
+
+class SnapshotMerger(UpsertMerger):
+    _OPEN = tables.NOTES + b"/snapshot"  # eight bytes that count snapshots, then the open one's id, if any
+
+    def __init__(self, reporter: Reporter, store: Store, type: RecordType, compare: Sequence[str]) -> None:
+        super().__init__(reporter, store, type)
+        self._compared = attrgetter(*compare) if compare else None
+        note = store.get(self._OPEN) or bytes(8)
+        self._serial, self._open_id = note[:8], note[8:]
+
+    def _unchanged(self, slot: bytes, old: bytes | None, new: bytes | None, row: Any) -> bool:
+        if new is None or self._open_id:
+            self._store.put(tables.SNAPSHOT_SEEN + slot[1:], None if new is None else self._serial)
+        if self._compared is None or old is None or new is None or old == new:
+            return old == new
+        return bool(self._compared(self._codec.unpack(old)) == self._compared(row))
+
+    def _control(self, index: int, op: int, arrivals: Arrivals) -> list[tuple[bytes, bytes]]:
+        key = arrivals.keys[index]
+        # A row that could not be read was in the snapshot all the same, so the stored one must stay.
+        if op == SKIP and key is not None and self._open_id and self._store.get(tables.ROWS + key):
+            self._store.put(tables.SNAPSHOT_SEEN + key, self._serial)
+        if op not in (SNAPSHOT_BEGIN, SNAPSHOT_END):
+            return []
+        id = b"#" + arrivals.controls[index][0].encode()
+        gone = []
+        if op == SNAPSHOT_BEGIN:
+            self._serial, self._open_id = (int.from_bytes(self._serial) + 1).to_bytes(8), id
+        elif id == self._open_id:
+            self._open_id, gone = b"", self._absent()
+        else:
+            self._reporter.count(Tally.IGNORED_SNAPSHOTS)
+        self._store.put(self._OPEN, self._serial + self._open_id)
+        return gone
+
+    def _absent(self) -> list[tuple[bytes, bytes]]:
+        """The stored rows that the snapshot did not hold. Both tables are in key order, so walk them together."""
+        marks = self._store.scan(tables.SNAPSHOT_SEEN, tables.LEDGER)
+        seen = (tables.ROWS + key[1:] for key, serial in marks if serial == self._serial)
+        head = next(seen, None)
+        gone = []
+        for slot, row in self._store.scan(tables.ROWS, tables.SNAPSHOT_SEEN):
+            while head is not None and head < slot:
+                head = next(seen, None)
+            if head != slot:
+                gone.append((slot, row))
+        for slot, _ in gone:
+            self._store.put(tables.SNAPSHOT_SEEN + slot[1:], None)
+        return gone
+
+
+def build_merger(merge: Merge, type: RecordType, store: Store, reporter: Reporter) -> Merger:
+    match merge:
+        case Append():
+            return Merger(reporter)
+        case Changelog():
+            return ChangelogMerger(reporter)
+        case Ledger():
+            return LedgerMerger(reporter, store, merge.span())
+        case Snapshot():
+            return SnapshotMerger(reporter, store, type, merge.compared())
+    return UpsertMerger(reporter, store, type)

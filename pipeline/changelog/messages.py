@@ -1,0 +1,64 @@
+"""What a task reads and writes, whether the log is Kafka or a list in memory."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+MAX_ROW_BYTES = 3 << 20
+MAX_INTERNAL_BYTES = 8 << 20
+"""Internal topics take records of this size: room for a join's two rows, or a row and its key."""
+
+
+class Message(Protocol):
+    """The part of confluent-kafka's Message that tasks use. Wrapping each would cost more than decoding it."""
+
+    def key(self) -> bytes | None: ...
+
+    def value(self) -> bytes | None: ...
+
+    def offset(self) -> int: ...
+
+    def timestamp(self) -> tuple[int, int]:
+        """Its kind (LOG_APPEND_TIME or not), and milliseconds."""
+
+
+LOG_APPEND_TIME = 2
+
+
+@dataclass(slots=True)
+class Batch:
+    """Consecutive records of one partition. Offsets may have gaps."""
+
+    topic: str
+    partition: int
+    messages: Sequence[Message]
+    position: int  # where reading goes on: past these records, and any transaction markers after them
+    at_end: bool  # nothing more could be read
+
+
+class Outgoing(NamedTuple):
+    topic: str
+    partition: int
+    key: bytes | None
+    value: bytes | None
+
+
+class Record:
+    """A Message that did not come from Kafka."""
+
+    __slots__ = ("_key", "_millis", "_offset", "_value")
+
+    def __init__(self, key: bytes | None, value: bytes | None, offset: int, millis: int) -> None:
+        self._key, self._value, self._offset, self._millis = key, value, offset, millis
+
+    def key(self) -> bytes | None:
+        return self._key
+
+    def value(self) -> bytes | None:
+        return self._value
+
+    def offset(self) -> int:
+        return self._offset
+
+    def timestamp(self) -> tuple[int, int]:
+        return LOG_APPEND_TIME, self._millis

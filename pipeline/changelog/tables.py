@@ -1,0 +1,37 @@
+"""The first byte of every key in a task's state. These are part of the stored format."""
+
+TASK = b"\x01"  # the task's position and counters
+NOTES = b"\x02"  # step -> the step's small, fixed-size state
+OPEN_LETTERS = b"\x03"  # id -> a dead letter that can still be redriven
+
+ROWS = b"\x10"  # primary key -> the last row
+SNAPSHOT_SEEN = b"\x11"  # primary key -> the last snapshot that held it
+LEDGER = b"\x12"  # primary key -> when it was first seen
+LEDGER_BY_AGE = b"\x13"
+IDS = b"\x14"  # envelope id -> when it was first seen
+IDS_BY_AGE = b"\x15"
+
+GROUPS = b"\x20"  # window end, group key -> accumulators and the row last emitted
+VALUES = b"\x21"  # group, multiset, value -> count
+SESSIONS = b"\x22"  # group key, last event time -> first event time, size
+INSTANTS = b"\x23"  # group key, event time -> totals
+INSTANT_VALUES = b"\x24"  # group key, event time, multiset, value -> count
+
+JOIN_SIZES = b"\x30"  # join key -> distinct live rows on each side
+JOIN_SIDES = (b"\x31", b"\x32")  # join key, row digest -> weight, row
+
+WINNERS = b"\x40"  # output, key -> the row shown
+RIVALS = b"\x41"  # output, key, row digest -> weight, row
+COPIES = b"\x42"  # row digest -> weight, row
+
+BEGINNING = -(1 << 63)
+END = (1 << 63) - 1
+
+
+def time_key(micros: int) -> bytes:
+    """Eight bytes that sort as the time does."""
+    return (micros - BEGINNING).to_bytes(8)
+
+
+def key_time(data: bytes) -> int:
+    return int.from_bytes(data) + BEGINNING

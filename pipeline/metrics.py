@@ -1,0 +1,63 @@
+"""The catalogue of metrics. Every one is named and explained here, and nowhere else."""
+
+from enum import Enum
+
+from prometheus_client import CollectorRegistry, Counter, Gauge
+
+
+class Tally(Enum):
+    """Counters, by step. They rise when the work that they count is committed."""
+
+    RECORDS = "Kafka records read"
+    DEAD_LETTERS = "Records and halves sent to the dead-letter topic"
+    LATE = "Halves sent to the late topic"
+    DUPLICATES = "Records dropped by `dedupe` or by the Ledger merge"
+    FUTURE_EVENTS = "Events too far ahead of their Kafka timestamp to move the clock"
+    UNMATCHED_RETRACTIONS = "Retractions and deletes of rows that had not been added"
+    KEY_CONFLICTS = "Times that a keyed output held more than one live row for a key"
+    IGNORED_SNAPSHOTS = "Snapshot ends that deleted nothing: the wrong merge, or no matching begin"
+    CLEARED_HORIZONS = "Tasks in which a function moved a row back in time, so that state is no longer freed"
+    RESTORED_RECORDS = "Changelog records read to restore local state"
+    PROJECTED_ROWS = "Rows written to or deleted from a sink"
+    RECOVERIES = "Times that staged work was dropped and taken up again from the last commit"
+
+
+class Level(Enum):
+    """Gauges, by step and partition. A worker reports the tasks that it owns."""
+
+    RESTORE_REMAINING = "Changelog offsets still to be read before the task can run"
+    HALTED = "1 while the partition is halted"
+    WATERMARK_SECONDS = "The task's watermark, in seconds since 1970"
+    HORIZON_SECONDS = "The task's horizon, in seconds since 1970"
+
+
+class Metrics:
+    """One worker's metrics, in a registry of their own."""
+
+    def __init__(self) -> None:
+        self.registry = CollectorRegistry()
+        self._counters = {
+            tally: Counter(f"pipeline_{tally.name.lower()}", tally.value, ["step"], registry=self.registry)
+            for tally in Tally
+        }
+        self._gauges = {
+            level: Gauge(
+                f"pipeline_{level.name.lower()}", level.value, ["step", "partition"], registry=self.registry
+            )
+            for level in Level
+        }
+
+    def add(self, tally: Tally, step: str, amount: int = 1) -> None:
+        self._counters[tally].labels(step).inc(amount)
+
+    def set(self, level: Level, step: str, partition: int, value: float) -> None:
+        self._gauges[level].labels(step, str(partition)).set(value)
+
+    def forget(self, step: str, partition: int) -> None:
+        """Stop reporting a task that this worker no longer owns."""
+        for gauge in self._gauges.values():
+            gauge.remove(step, str(partition))
+
+    def total(self, tally: Tally) -> int:
+        samples = (sample for family in self._counters[tally].collect() for sample in family.samples)
+        return int(sum(sample.value for sample in samples if sample.name.endswith("_total")))

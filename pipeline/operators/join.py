@@ -1,0 +1,110 @@
+"""An equi-join of two changing streams. Both sides are stored, with signed weights, under the join key.
+
+The change to the output is (left's change x right as it was) + (left as it is now x right's change).
+A row whose weight is not positive is kept but joins nothing, so the output never goes negative.
+"""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from operator import attrgetter
+from typing import Any
+
+import msgspec
+
+from pipeline.changelog.halves import Halves, consolidate, digest
+from pipeline.changelog.tables import JOIN_SIDES, JOIN_SIZES
+from pipeline.metrics import Tally
+from pipeline.operators.context import Context, Progress
+from pipeline.operators.shuffle import Key, Parcel, Receiver
+from pipeline.records.rows import RowCodec
+from pipeline.records.types import RecordType
+
+LEFT, RIGHT = 0, 1
+Rows = dict[bytes, int]  # packed row -> weight
+
+_encode = msgspec.msgpack.encode
+_decode = msgspec.msgpack.decode
+
+
+@dataclass(frozen=True)
+class Joining:
+    types: tuple[RecordType, RecordType]
+    keys: tuple[Key, Key]
+    outer: bool
+    right_fields: tuple[str, ...]  # those that follow the left side's in the output
+    output: RecordType
+
+
+class Join(Receiver):
+    def __init__(self, name: str, context: Context, joining: Joining) -> None:
+        super().__init__(name, context)
+        self._joining = joining
+        self._codecs = [RowCodec(type) for type in joining.types]
+        self._pending: dict[bytes, tuple[Rows, Rows]] = defaultdict(lambda: ({}, {}))
+
+    def receive(self, parcel: Parcel, origin: int) -> None:
+        keys = self._joining.keys[parcel.port].encode(self._codecs[parcel.port].unpack_many(parcel.rows))
+        for key, row, weight in zip(keys, parcel.rows, parcel.weights, strict=True):
+            consolidate(self._pending[key][parcel.port], (row,), (weight,))
+
+    def flush(self, progress: Progress) -> Progress:
+        store = self.context.store
+        sizes = store.get_many([JOIN_SIZES + key for key in self._pending])
+        pairs: dict[tuple[bytes, bytes | None], int] = {}
+        for key, (lefts, rights) in self._pending.items():
+            old = _decode(stored) if (stored := sizes[JOIN_SIZES + key]) else [0, 0]
+            new = list(old)
+            left_change = self._store(LEFT, key, lefts, new)
+            if left_change:
+                self._pair(pairs, left_change, self._live(RIGHT, key) if old[RIGHT] else self._padding(1))
+            right_change: dict[Any, int] = self._store(RIGHT, key, rights, new)
+            if bool(old[RIGHT]) != bool(new[RIGHT]):
+                right_change |= self._padding(1 if old[RIGHT] else -1)
+            if right_change and new[LEFT]:
+                self._pair(pairs, self._live(LEFT, key), right_change)
+            if new != old:
+                store.put(JOIN_SIZES + key, _encode(new) if any(new) else None)
+        self._pending.clear()
+        self.emit(Halves.derived(self._rows(list(pairs)), list(pairs.values())))
+        # A change on the right retracts left rows of any age, so nothing downstream may be freed.
+        return Progress(watermark=progress.watermark, idle=progress.idle)
+
+    def _padding(self, weight: int) -> dict[Any, int]:
+        """In a left join, a key with no right rows acts as if it had one row of nulls."""
+        return {None: weight} if self._joining.outer else {}
+
+    @staticmethod
+    def _pair(pairs: dict[tuple[bytes, bytes | None], int], lefts: Rows, rights: dict[Any, int]) -> None:
+        for right, weight in rights.items():
+            consolidate(pairs, [(left, right) for left in lefts], [weight * each for each in lefts.values()])
+
+    def _store(self, side: int, key: bytes, changes: Rows, sizes: list[int]) -> Rows:
+        """Add changes to one side, and keep its size. Returns the change to the rows that are live."""
+        store = self.context.store
+        slots = [JOIN_SIDES[side] + key + digest(row) for row in changes]
+        stored = store.get_many(slots)
+        live = {}
+        for slot, (row, weight) in zip(slots, changes.items(), strict=True):
+            old = _decode(found)[0] if (found := stored[slot]) else 0
+            new = old + weight
+            store.put(slot, _encode((new, row)) if new else None)
+            sizes[side] += (new > 0) - (old > 0)
+            if change := max(new, 0) - max(old, 0):
+                live[row] = change
+            if new < min(old, 0):
+                self.context.count(Tally.UNMATCHED_RETRACTIONS, self.name, min(old, 0) - new)
+        return live
+
+    def _live(self, side: int, key: bytes) -> Rows:
+        entries = (_decode(stored) for _, stored in self.context.store.scan_prefix(JOIN_SIDES[side] + key))
+        return {row: weight for weight, row in entries if weight > 0}
+
+    def _rows(self, pairs: list[tuple[bytes, bytes | None]]) -> list[Any]:
+        joining = self._joining
+        lefts = self._codecs[LEFT].unpack_many([left for left, _ in pairs])
+        distinct = list({right for _, right in pairs if right is not None})
+        unpacked = dict(zip(distinct, self._codecs[RIGHT].unpack_many(distinct), strict=True))
+        rights = [None if right is None else unpacked[right] for _, right in pairs]
+        columns = [list(map(attrgetter(field), lefts)) for field in joining.types[LEFT].fields]
+        columns += [[getattr(row, field, None) for row in rights] for field in joining.right_fields]
+        return joining.output.build(columns)

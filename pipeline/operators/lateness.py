@@ -1,0 +1,36 @@
+"""limit_lateness. Each half is judged against its own partition's clock, so a replay gives the same verdicts."""
+
+from operator import attrgetter
+
+from pipeline.changelog.halves import DERIVED, Halves
+from pipeline.changelog.tables import BEGINNING
+from pipeline.durations import duration_text, from_micros
+from pipeline.operators.context import Context, Progress
+from pipeline.operators.step import Step
+from pipeline.records.columns import micros
+
+
+class LimitLateness(Step):
+    def __init__(self, name: str, context: Context, time: str, limit: int) -> None:
+        super().__init__(name, context)
+        self._time, self._limit = attrgetter(time), limit
+
+    def push(self, halves: Halves) -> None:
+        context, limit = self.context, self._limit
+        times = micros(map(self._time, halves.rows))
+        if min(times) >= context.clock - limit:
+            self.emit(halves)
+            return
+        in_time = []
+        for row, weight, origin, time in zip(halves.rows, halves.weights, halves.origins, times, strict=True):
+            clock = context.clock if origin == DERIVED else context.clocks[origin]
+            in_time.append(time >= clock - limit)
+            if not in_time[-1]:
+                reason = (
+                    f"more than {duration_text(limit)} behind its partition's clock, {from_micros(clock)}"
+                )
+                context.send_late(self.name, context.origin(origin), row, weight, reason)
+        self.emit(halves.where(in_time))
+
+    def flush(self, progress: Progress) -> Progress:
+        return progress._replace(horizon=max(progress.horizon, self.context.clock - self._limit, BEGINNING))

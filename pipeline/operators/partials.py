@@ -1,0 +1,190 @@
+"""The first half of an aggregate: rows are added up by group and pane before they are shuffled."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import count, islice, repeat
+from operator import attrgetter, itemgetter
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import msgspec
+
+from pipeline.changelog.halves import Halves
+from pipeline.changelog.tables import BEGINNING
+from pipeline.errors import RowError
+from pipeline.operators.context import Context, Progress
+from pipeline.operators.exact import narrow
+from pipeline.operators.layout import Column, Layout
+from pipeline.operators.shuffle import PARCEL_BYTES, Destination, Key, Partial, Sender, cut
+from pipeline.operators.step import pack_checked
+from pipeline.operators.windows import Window
+from pipeline.records.columns import micros
+from pipeline.records.rows import RowCodec
+from pipeline.records.types import RecordType
+
+Emit: TypeAlias = Literal["updates", "after_watermark", "final"]
+
+LONGEST_KEPT = 65_536
+"""Characters or bytes in a value that is grouped by or kept in a multiset: both become keys in the store."""
+
+
+class EventTime(NamedTuple):
+    """Where a row's time is. A window's row has the window's last instant: `window_end` less a microsecond."""
+
+    field: str
+    less: int = 0
+
+    def of(self, rows: list[Any]) -> list[int]:
+        times = micros(map(attrgetter(self.field), rows))
+        return [time - self.less for time in times] if self.less else times
+
+
+@dataclass(frozen=True)
+class Grouping:
+    """Everything that both halves of an aggregate need to know."""
+
+    input: RecordType
+    time: EventTime | None
+    by: Key
+    window: Window | None
+    emit: Emit
+    layout: Layout
+    columns: dict[str, Column]
+    output: RecordType
+
+
+class _Measured(NamedTuple):
+    groups: list[tuple[Any, int]]
+    terms: list[list[int]]
+    values: list[list[Any]]
+
+
+class Folder:
+    """Adds rows up, a column at a time."""
+
+    def __init__(self, grouping: Grouping) -> None:
+        self._grouping, self._multisets = grouping, grouping.layout.multisets
+        kept = {*grouping.by.fields, *grouping.layout.kept_fields}
+        self._texts = [field for field in kept if grouping.input.fields[field].kind in ("str", "bytes")]
+        self._reset()
+
+    def _reset(self) -> None:
+        self._slots: dict[tuple[Any, int], int] = defaultdict(count().__next__)
+        self._totals: list[list[int]] = [[] for _ in range(self._grouping.layout.width)]
+        self._values: list[dict[tuple[int, Any], int]] = [defaultdict(int) for _ in self._multisets]
+
+    def measure(self, rows: list[Any]) -> _Measured:
+        """All the work that can fail on a bad row. It changes nothing."""
+        grouping = self._grouping
+        for field in self._texts:
+            if max(map(len, filter(None, map(attrgetter(field), rows))), default=0) > LONGEST_KEPT:
+                raise RowError(f"{field} is too long to group by or compare: the limit is {LONGEST_KEPT:,}.")
+        window, time = grouping.window, grouping.time
+        panes = window._panes(time.of(rows)) if window and time else repeat(0)
+        return _Measured(
+            list(zip(grouping.by.values(rows), panes, strict=False)),
+            [column for columns in grouping.layout.terms for column in columns(rows)],
+            [multiset.values(rows) for multiset in self._multisets],
+        )
+
+    def add(self, measured: _Measured, weights: list[int]) -> None:
+        slots = list(map(self._slots.__getitem__, measured.groups))
+        terms = measured.terms
+        if weights.count(1) < len(weights):
+            terms = [
+                [term * weight for term, weight in zip(column, weights, strict=True)] for column in terms
+            ]
+        for totals, column in zip(self._totals, [weights, *terms], strict=True):
+            totals.extend(repeat(0, len(self._slots) - len(totals)))
+            for slot, term in zip(slots, column, strict=True):
+                totals[slot] += term
+        for counts, values in zip(self._values, measured.values, strict=True):
+            for entry, weight in zip(zip(slots, values, strict=True), weights, strict=True):
+                counts[entry] += weight
+
+    def take(self) -> list[Partial]:
+        """The net change to each group since the last call."""
+        if not self._slots:
+            return []
+        changes: list[dict[bytes, int]] = [{} for _ in self._slots]
+        for multiset, counts in zip(self._multisets, self._values, strict=True):
+            entries = [entry for entry, weight in counts.items() if weight and entry[1] is not None]
+            index = bytes([multiset.index])
+            for entry, value in zip(
+                entries, multiset.codec.encode_many([e[1] for e in entries]), strict=True
+            ):
+                change, value = changes[entry[0]], index + value
+                change[value] = change.get(value, 0) + counts[entry]  # each NaN was an entry of its own
+        keys = self._grouping.by.codec.encode_many([by for by, _ in self._slots])
+        parts = zip(keys, self._slots, zip(*self._totals, strict=True), changes, strict=True)
+        self._reset()
+        return [
+            (key, at[1], narrow(totals), change) for key, at, totals, change in parts if change or any(totals)
+        ]
+
+
+def _size(partial: Partial) -> int:
+    return len(msgspec.msgpack.encode(partial))
+
+
+def _in_pieces(partials: list[Partial]) -> Iterator[Partial]:
+    """Split partials whose multisets are too large for a parcel. The totals go last, behind the values."""
+    for partial in partials:
+        key, pane, totals, change = partial
+        if len(change) > 1 and _size(partial) > PARCEL_BYTES:
+            entries, nothing = iter(change.items()), narrow([0] * len(totals))
+            first, second = dict(islice(entries, len(change) // 2)), dict(entries)
+            yield from _in_pieces([(key, pane, nothing, first), (key, pane, totals, second)])
+        else:
+            yield partial
+
+
+class _Note(msgspec.Struct, array_like=True):
+    horizon: int = BEGINNING
+
+
+class PartialSender(Sender):
+    """Sends partials. A row whose window may have been freed goes whole, so that it can be reported as late."""
+
+    def __init__(
+        self, name: str, context: Context, destination: Destination, grouping: Grouping, frees: bool
+    ):
+        super().__init__(name, context, destination)
+        self._grouping, self._folder, self._codec = grouping, Folder(grouping), RowCodec(grouping.input)
+        self._time = grouping.time if frees else None
+        self._note = self.load_note(_Note)
+        self._whole: list[tuple[bytes, bytes, int, int]] = []
+
+    def _route(self, rows: list[Any]) -> Iterator[tuple[bytes, bytes]]:
+        return zip(self._grouping.by.encode(rows), pack_checked(self._codec, rows), strict=True)
+
+    def push(self, halves: Halves) -> None:
+        safe_from = max(self._note.horizon, self.context.risky_before)
+        if self._time and min(times := self._time.of(halves.rows)) < safe_from:
+            for routed, taken in self.attempt(
+                self._route, halves.where([time < safe_from for time in times])
+            ):
+                for (key, row), weight, origin in zip(routed, taken.weights, taken.origins, strict=True):
+                    self._whole.append((key, row, weight, self.context.origin(origin).offset))
+            halves = halves.where([time >= safe_from for time in times])
+        if halves.rows:
+            for measured, taken in self.attempt(self._folder.measure, halves):
+                self._folder.add(measured, taken.weights)
+
+    def flush(self, progress: Progress) -> Progress:
+        whole, self._whole = self._whole, []
+        for partition, items in self.spread([item[0] for item in whole], whole).items():
+            for load in cut(items, lambda item: len(item[1]) + 16, itemgetter(3)):
+                _, rows, weights, offsets = map(list, zip(*load, strict=True))
+                self.post(partition, rows=rows, weights=weights, offsets=offsets)
+        partials = self._folder.take()
+        for partition, share in self.spread([partial[0] for partial in partials], partials).items():
+            if len(msgspec.msgpack.encode(share)) <= 2 * PARCEL_BYTES:
+                self.post(partition, partials=share)
+            else:
+                for part in cut(list(_in_pieces(share)), _size, itemgetter(0)):
+                    self.post(partition, partials=part)
+        if self._time:
+            self._note.horizon = max(self._note.horizon, progress.horizon)
+            self.save_note(self._note)
+        return super().flush(progress)

@@ -1,0 +1,194 @@
+"""Parcels: the records on a shuffle topic. Each packs one task's many changes for one partition.
+
+A parcel may end with a mark, the sender's progress. Marks travel in band, behind the rows that they speak
+for, so a watermark can never overtake them.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from operator import attrgetter, itemgetter
+from typing import Any, TypeAlias, TypeVar
+
+import msgspec
+
+from pipeline.changelog.halves import Halves, consolidate
+from pipeline.changelog.messages import Outgoing
+from pipeline.durations import SECOND
+from pipeline.operators.context import Context, Progress
+from pipeline.operators.step import Step, pack_checked
+from pipeline.records.keys import OrderedCodec, murmur2_partitions
+from pipeline.records.rows import RowCodec
+from pipeline.records.types import FieldType, RecordType
+
+FORMAT = 1
+PARCEL_BYTES = 512 << 10
+T = TypeVar("T")
+
+Partial: TypeAlias = tuple[bytes, int, list[int | bytes], dict[bytes, int]]
+"""Rows already added up: the group's key, the pane, its totals, and changes to its multisets."""
+
+
+class Parcel(msgspec.Struct, array_like=True):
+    format: int
+    stage: str
+    topic: str  # the sender's input, and with `offsets`, the origin of each row
+    partition: int
+    port: int  # which input of the receiver: a join's right side is 1
+    rows: list[bytes] = []
+    weights: list[int] = []
+    offsets: list[int] = []
+    partials: list[Partial] = []
+    mark: Progress | None = None
+
+
+@dataclass(frozen=True)
+class Destination:
+    topic: str
+    partitions: int
+    port: int
+    marked: bool  # whether anything downstream waits on event time
+
+
+class Key:
+    """Some fields of a row, as bytes that sort."""
+
+    def __init__(self, fields: Sequence[str], types: Sequence[FieldType]) -> None:
+        self.fields = tuple(fields)
+        self.codec = OrderedCodec(types)
+        self._get = attrgetter(*fields) if fields else lambda row: ()
+
+    @classmethod
+    def of(cls, type: RecordType, fields: Sequence[str]) -> "Key":
+        return cls(fields, [type.fields[field] for field in fields])
+
+    def values(self, rows: list[Any]) -> Iterator[Any]:
+        return map(self._get, rows)
+
+    def encode(self, rows: list[Any]) -> list[bytes]:
+        return self.codec.encode_many(list(self.values(rows)))
+
+    def columns(self, keys: list[bytes]) -> list[Sequence[Any]]:
+        values = self.codec.decode_many(keys)
+        if len(self.fields) == 1:
+            return [values]
+        return [list(map(itemgetter(at), values)) for at in range(len(self.fields))]
+
+    def has_null(self, row: Any) -> bool:
+        return any(getattr(row, field) is None for field in self.fields)
+
+
+class Sender(Step):
+    """The end of a stage. Subclasses collect halves, and `post` what they have at each flush."""
+
+    def __init__(self, name: str, context: Context, destination: Destination) -> None:
+        super().__init__(name, context)
+        self.destination = destination
+        self._parcels: dict[int, list[Parcel]] = defaultdict(list)
+        self._marked: Progress | None = None
+        self._marked_at = 0
+
+    def post(self, partition: int, **content: Any) -> None:
+        context = self.context
+        parcel = Parcel(
+            FORMAT, context.stage, context.topic, context.partition, self.destination.port, **content
+        )
+        self._parcels[partition].append(parcel)
+
+    def spread(self, keys: list[bytes], items: Sequence[T]) -> dict[int, list[T]]:
+        """The items for each partition, placed by their keys."""
+        spread: dict[int, list[T]] = defaultdict(list)
+        for partition, item in zip(murmur2_partitions(keys, self.destination.partitions), items, strict=True):
+            spread[partition].append(item)
+        return spread
+
+    def flush(self, progress: Progress) -> Progress:
+        drifting = progress.idle and self._marked and self._marked[1:] == progress[1:]
+        too_soon = drifting and self.context.now - self._marked_at < SECOND // 2
+        if self.destination.marked and progress != self._marked and not too_soon:
+            self._marked, self._marked_at = progress, self.context.now
+            for partition in range(self.destination.partitions):
+                if not self._parcels[partition]:
+                    self.post(partition)
+                self._parcels[partition][-1].mark = progress
+        for partition, parcels in self._parcels.items():
+            for parcel in parcels:
+                value = msgspec.msgpack.encode(parcel)
+                self.context.outgoing.append(Outgoing(self.destination.topic, partition, None, value))
+        self._parcels.clear()
+        return progress
+
+
+def cut(items: list[T], size: Callable[[T], int], key: Callable[[T], object]) -> Iterator[list[T]]:
+    """Cut items into parcel loads, if possible between keys, so that a correction's halves arrive together."""
+    load: list[T] = []
+    total = 0
+    for item in items:
+        if total > PARCEL_BYTES and (total > 4 * PARCEL_BYTES or key(item) != key(load[-1])):
+            yield load
+            load, total = [], 0
+        load.append(item)
+        total += size(item)
+    if load:
+        yield load
+
+
+class RowSender(Sender):
+    """Sends each row's net weight to the partition of its key, or with no key, of its content.
+
+    A join's rows with a null in the key match nothing. They are dropped (`nulls="drop"`) or, where they are
+    output all the same, spread by content so as not to crowd one partition.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        context: Context,
+        destination: Destination,
+        type: RecordType,
+        key: Key | None,
+        nulls: str,
+    ) -> None:
+        super().__init__(name, context, destination)
+        self._codec, self._key = RowCodec(type), key
+        self._nulls = nulls if key and any(type.fields[field].nullable for field in key.fields) else "keep"
+        self._pending: dict[tuple[bytes, bytes], int] = {}
+
+    def _route(self, rows: list[Any]) -> list[tuple[bytes, bytes]]:
+        packed = pack_checked(self._codec, rows)
+        if self._key is None:
+            return list(zip(packed, packed, strict=True))
+        keys = self._key.encode(rows)
+        if self._nulls == "spread":
+            keys = [p if self._key.has_null(r) else k for r, p, k in zip(rows, packed, keys, strict=True)]
+        return list(zip(keys, packed, strict=True))
+
+    def push(self, halves: Halves) -> None:
+        if self._key and self._nulls == "drop":
+            halves = halves.where([not self._key.has_null(row) for row in halves.rows])
+        for routed, taken in self.attempt(self._route, halves):
+            consolidate(self._pending, routed, taken.weights)
+
+    def flush(self, progress: Progress) -> Progress:
+        pending, self._pending = self._pending, {}
+        for partition, routed in self.spread([key for key, _ in pending], list(pending)).items():
+            routed.sort(key=itemgetter(0))
+            for load in cut(routed, lambda item: len(item[1]) + 8, itemgetter(0)):
+                self.post(partition, rows=[row for _, row in load], weights=[pending[item] for item in load])
+        return super().flush(progress)
+
+
+class Receiver(Step):
+    """The head of a stage that reads a shuffle topic."""
+
+    def receive(self, parcel: Parcel, origin: int) -> None:
+        raise NotImplementedError
+
+
+class RowReceiver(Receiver):
+    def __init__(self, name: str, context: Context, type: RecordType) -> None:
+        super().__init__(name, context)
+        self._codec = RowCodec(type)
+
+    def receive(self, parcel: Parcel, origin: int) -> None:
+        self.emit(Halves(self._codec.unpack_many(parcel.rows), parcel.weights, [origin] * len(parcel.rows)))

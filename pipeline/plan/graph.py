@@ -1,0 +1,53 @@
+"""The nodes of one topology, in the order that they were added, and the rules for their names."""
+
+import re
+from typing import TypeVar
+
+from pipeline.errors import DefinitionError
+from pipeline.plan.nodes import Node
+
+N = TypeVar("N", bound=Node)
+
+
+def check_name(name: object, what: str, *, dots: bool = False) -> str:
+    """Names become parts of topic names, so they keep to what Kafka allows there."""
+    allowed = "A-Za-z0-9_.-" if dots else "A-Za-z0-9_-"
+    longest = 150 if dots else 60
+    if (
+        not isinstance(name, str)
+        or not re.fullmatch(f"[{allowed}]{{1,{longest}}}", name)
+        or not name.strip(".")
+    ):
+        raise DefinitionError(
+            f"{name!r} cannot be the name of {what}. Use up to {longest} letters, digits, "
+            f"{'dots, ' if dots else ''}dashes and underscores."
+        )
+    return name
+
+
+class Graph:
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.nodes: dict[str, Node] = {}
+
+    def add(self, node: N, what: str = "") -> N:
+        if node.name in self.nodes:
+            raise DefinitionError(f"Topology {self.name!r} already has {what}")
+        self.nodes[node.name] = node
+        return node
+
+    def name_after(self, input: Node, kind: str) -> str:
+        """A stateless step is named by its path from the nearest named one, such as `source.orders/filter`."""
+        name, number = f"{input.name}/{kind}", 1
+        while name in self.nodes:
+            number += 1
+            name = f"{input.name}/{kind}#{number}"
+        return name
+
+    def type_name(self, step: str) -> str:
+        """The name of a step's own row type, as Avro allows it."""
+        parts = (part.replace("-", "_") for part in (self.name, step))
+        return ".".join(f"_{part}" if part[0].isdigit() else part for part in parts)
+
+    def of(self, kind: type[N]) -> list[N]:
+        return [node for node in self.nodes.values() if isinstance(node, kind)]

@@ -1,0 +1,112 @@
+"""A topology as a graph of steps, with what is known about the rows that each one emits."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import datetime
+from enum import Enum
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+
+from pipeline.changelog.merge import Merge
+from pipeline.operators.aggregates import Aggregate
+from pipeline.operators.clock import Timing
+from pipeline.operators.join import Joining
+from pipeline.operators.partials import EventTime, Grouping
+from pipeline.records.types import RecordType
+
+if TYPE_CHECKING:
+    from pipeline.sinks.contract import Sink
+
+SinkChoice: TypeAlias = "str | Callable[[], Sink] | None"
+
+
+class Order(Enum):
+    """What the planner can show about the changes to one key. It decides how much an output must store."""
+
+    SETTLED = "one task emits them, and retracts each row before replacing it"
+    LOCAL = "one task emits them, but a half may be missing, or re-enter later as a dead letter"
+    SCATTERED = "they may come from several tasks, in any order"
+
+
+@dataclass(frozen=True)
+class Shape:
+    type: RecordType
+    time: EventTime | None
+    key: tuple[str, ...] | None  # None for a bag of rows; () for the single row of a global aggregate
+    order: Order
+    clocked: bool  # a source's clock speaks for these rows, so they have a watermark
+    limited: bool  # they have a horizon
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    name: str
+    inputs: tuple["Node", ...]
+    shape: Shape
+
+
+@dataclass(frozen=True, eq=False)
+class SourceNode(Node):
+    topic: str
+    merge: Merge
+    timing: Timing
+    start: Literal["earliest", "latest"] | datetime
+    dedupe: int | None
+    external: bool
+
+    @property
+    def type(self) -> RecordType:
+        return self.shape.type
+
+
+@dataclass(frozen=True, eq=False)
+class FunctionNode(Node):
+    kind: Literal["filter", "map", "flat_map"]
+    function: Callable[[Any], Any]
+
+
+@dataclass(frozen=True, eq=False)
+class UnionNode(Node):
+    pass
+
+
+@dataclass(frozen=True, eq=False)
+class LimitNode(Node):
+    limit: int
+
+
+@dataclass(frozen=True, eq=False)
+class AggregateNode(Node):
+    grouping: Grouping
+    aggregates: dict[str, Aggregate]
+
+
+@dataclass(frozen=True, eq=False)
+class JoinNode(Node):
+    joining: Joining
+
+
+@dataclass(frozen=True, eq=False)
+class OutputNode(Node):
+    """Its shape is that of its input, as the output sees it."""
+
+
+@dataclass(frozen=True, eq=False)
+class ProjectionNode(OutputNode):
+    projection: str
+    table: str
+    sink: SinkChoice
+
+
+@dataclass(frozen=True, eq=False)
+class TopicNode(OutputNode):
+    topic: str
+    compacted: bool
+
+
+def is_stateless(node: Node) -> bool:
+    return isinstance(node, FunctionNode | UnionNode | LimitNode)
+
+
+def heads_of(node: Node) -> list[Node]:
+    """The nearest sources, aggregates and joins whose rows reach the node's output, one for each path."""
+    return [head for input in node.inputs for head in heads_of(input)] if is_stateless(node) else [node]

@@ -1,0 +1,146 @@
+"""Cuts a topology into stages at each regrouping, and names everything that it needs in Kafka.
+
+A stage reads exactly one topic. It is headed by a source, an aggregate, a join, or an output that must bring
+each key's changes together. Stateless steps run wherever their input is made, so after a union they run in
+several stages.
+"""
+
+from dataclasses import dataclass, field
+
+from pipeline.errors import DefinitionError, suggest
+from pipeline.plan.nodes import (
+    AggregateNode,
+    JoinNode,
+    Node,
+    Order,
+    OutputNode,
+    ProjectionNode,
+    SourceNode,
+    TopicNode,
+    heads_of,
+    is_stateless,
+)
+from pipeline.plan.topology import Topology
+
+
+@dataclass(eq=False)
+class Stage:
+    head: Node
+    topic: str
+    changelog: str
+    steps: list[Node] = field(default_factory=list)  # after the head, each after its inputs
+    feeds: list[tuple["Stage", int]] = field(
+        default_factory=list
+    )  # the stages that it sends to, with the port
+    waits_for: list["Stage"] = field(default_factory=list)  # those whose marks it needs
+    timed: bool = False  # its progress matters to it or to a later stage
+
+    @property
+    def name(self) -> str:
+        return self.head.name
+
+    @property
+    def is_source(self) -> bool:
+        return isinstance(self.head, SourceNode)
+
+
+@dataclass(frozen=True)
+class Projection:
+    node: ProjectionNode
+    stage: Stage
+    topic: str
+    group: str
+
+    @property
+    def name(self) -> str:
+        return self.node.projection
+
+
+def _regroups(node: Node) -> bool:
+    if isinstance(node, TopicNode) and node.shape.key is None:
+        return False
+    if isinstance(node, OutputNode):
+        return node.shape.key is None or node.shape.order is Order.SCATTERED
+    return isinstance(node, AggregateNode | JoinNode)
+
+
+class Plan:
+    """The names here are stable: clusters grant access by them, and stored state is found by them."""
+
+    def __init__(self, topology: Topology, prefix: str = "") -> None:
+        self.topology, self.prefix = topology, prefix
+        self.name = self.group = f"{prefix}{topology.name}-v{topology.version}"
+        self.control = f"{self.name}.control"
+        self.late = f"{self.name}.late"
+        self.dead_letters = f"{self.name}.dead-letters"
+        self.worker_prefix = f"{self.name}.worker-"
+        self.nodes = _leading_to_outputs(topology)
+        self.stages: dict[str, Stage] = {}
+        self.projections: dict[str, Projection] = {}
+        for node in self.nodes:
+            self._place(node)
+        for stage in reversed(self.stages.values()):
+            self._time(stage)
+        if len(topics := [stage.topic for stage in self.stages.values()]) > len(set(topics)):
+            raise DefinitionError(
+                f"Two sources of {topology.name!r} are the same topic, once it is prefixed."
+            )
+
+    def topic_of(self, node: SourceNode | TopicNode) -> str:
+        return node.topic if isinstance(node, SourceNode) and node.external else self.prefix + node.topic
+
+    @property
+    def outputs(self) -> list[TopicNode]:
+        return [node for node in self.nodes if isinstance(node, TopicNode)]
+
+    def projection(self, name: str) -> Projection:
+        if name not in self.projections:
+            advice = suggest(name, self.projections)
+            raise DefinitionError(f"Topology {self.topology.name!r} has no projection {name!r}. {advice}")
+        return self.projections[name]
+
+    def _homes(self, node: Node) -> list[Stage]:
+        """The stages in which the node's rows are made."""
+        return [self.stages[name] for name in dict.fromkeys(head.name for head in heads_of(node))]
+
+    def _place(self, node: Node) -> None:
+        if isinstance(node, SourceNode) or _regroups(node):
+            topic = (
+                self.topic_of(node) if isinstance(node, SourceNode) else f"{self.name}.{node.name}.shuffle"
+            )
+            homes = [self.stages.setdefault(node.name, Stage(node, topic, f"{self.name}.{node.name}.state"))]
+            for port, input in enumerate(node.inputs):
+                for sender in self._homes(input):
+                    sender.feeds.append((homes[0], port))
+        else:
+            homes = self._homes(node if is_stateless(node) else node.inputs[0])
+            for stage in homes:
+                stage.steps.append(node)
+        if isinstance(node, ProjectionNode):
+            base = f"{self.name}.{node.projection}"
+            self.projections[node.projection] = Projection(
+                node, homes[0], f"{base}.projection", f"{base}.sink"
+            )
+
+    def _time(self, stage: Stage) -> None:
+        """Marks are sent only where something waits on them. A join's progress is that of its left side."""
+        head = stage.head
+        if isinstance(head, AggregateNode) and head.grouping.window is not None:
+            stage.timed |= head.grouping.emit != "updates" or head.inputs[0].shape.limited
+        if stage.timed and head.inputs:
+            stage.waits_for = self._homes(head.inputs[0])
+            for sender in stage.waits_for:
+                sender.timed = True
+
+
+def _leading_to_outputs(topology: Topology) -> list[Node]:
+    nodes = list(topology._graph.nodes.values())
+    needed: set[Node] = set(topology._graph.of(OutputNode))
+    if not needed:
+        raise DefinitionError(
+            f"Topology {topology.name!r} has no output. End a stream with `materialize` or `to_topic`."
+        )
+    for node in reversed(nodes):
+        if node in needed:
+            needed.update(node.inputs)
+    return [node for node in nodes if node in needed]

@@ -1,0 +1,233 @@
+"""A stream: a collection of rows that changes. Each method adds a step and checks that it can work."""
+
+import inspect
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Generic, Literal, TypeVar, overload
+
+from pipeline.durations import Duration, duration_micros
+from pipeline.errors import DefinitionError
+from pipeline.operators.aggregates import Aggregate
+from pipeline.operators.partials import Emit, EventTime
+from pipeline.operators.windows import Window
+from pipeline.plan import nodes
+from pipeline.plan.graph import Graph, check_name
+from pipeline.plan.nodes import Node, Order, Shape, SinkChoice
+from pipeline.plan.shapes import plan_aggregate, plan_join, require_time
+from pipeline.records.types import record_type
+
+T = TypeVar("T")
+U = TypeVar("U")
+
+_TAKEN = "a step named {!r}. A step's name is the identity of its state, so give each its own."
+
+
+def _passed_on(shape: Shape) -> Shape:
+    return replace(shape, order=Order.LOCAL) if shape.order is Order.SETTLED else shape
+
+
+class Stream(Generic[T]):
+    """Made by `Topology.source`, and by the methods here. One stream can feed any number of steps.
+
+    Functions given to steps must be deterministic and free of side effects: they see a row again when it is
+    retracted, and must give the same answer. One that raises makes that half a dead letter.
+    """
+
+    def __init__(self, graph: Graph, node: Node) -> None:
+        self._graph, self._node, self._shape = graph, node, node.shape
+
+    def __repr__(self) -> str:
+        return f"<stream {self._node.name} of {self._shape.type.name}>"
+
+    def _function(
+        self, kind: Literal["filter", "map", "flat_map"], function: Callable[[Any], Any], shape: Shape
+    ) -> "Stream[Any]":
+        if not callable(function) or inspect.iscoroutinefunction(function):
+            raise DefinitionError(f"`{kind}` takes a plain function of one row, not {function!r}.")
+        name = self._graph.name_after(self._node, kind)
+        return Stream(
+            self._graph, self._graph.add(nodes.FunctionNode(name, (self._node,), shape, kind, function))
+        )
+
+    def _mapped(self, into: type | None) -> Shape:
+        shape = self._shape
+        type = shape.type if into is None else record_type(into)
+        time = shape.time if type is shape.type else EventTime(type.time) if type.time else None
+        same_time = time is not None and shape.time is not None and time.field == shape.time.field
+        key = (type.primary_key or None) if type is not shape.type or shape.key is not None else None
+        return Shape(
+            type,
+            shape.time if same_time else time,
+            key,
+            Order.SCATTERED,
+            shape.clocked,
+            shape.limited and same_time,
+        )
+
+    def _peer(self, other: object, method: str) -> Node:
+        if not isinstance(other, Stream) or other._graph is not self._graph:
+            raise DefinitionError(f"`{method}` takes another stream of the same topology, not {other!r}.")
+        return other._node
+
+    def filter(self, fn: Callable[[T], object]) -> "Stream[T]":
+        """The rows for which `fn` is true."""
+        return self._function("filter", fn, _passed_on(self._shape))
+
+    @overload
+    def map(self, fn: Callable[[T], T]) -> "Stream[T]": ...
+    @overload
+    def map(self, fn: Callable[[T], U | dict[str, Any]], *, into: type[U]) -> "Stream[U]": ...
+    def map(self, fn: Callable[[T], Any], *, into: type | None = None) -> "Stream[Any]":
+        """One row for each row. `fn` returns an `into`, or a dict of its fields."""
+        return self._function("map", fn, self._mapped(into))
+
+    @overload
+    def flat_map(self, fn: Callable[[T], Iterable[T]]) -> "Stream[T]": ...
+    @overload
+    def flat_map(self, fn: Callable[[T], Iterable[U | dict[str, Any]]], *, into: type[U]) -> "Stream[U]": ...
+    def flat_map(self, fn: Callable[[T], Iterable[Any]], *, into: type | None = None) -> "Stream[Any]":
+        """Any number of rows for each row."""
+        return self._function("flat_map", fn, self._mapped(into))
+
+    def union(self, other: "Stream[T]") -> "Stream[T]":
+        """The rows of both, as SQL's UNION ALL. The result has no key, since both may hold the same one."""
+        peer = self._peer(other, "union")
+        ours, theirs = self._shape, peer.shape
+        if ours.type is not theirs.type:
+            raise DefinitionError(
+                f"`union` needs one row type, and has {ours.type.name} and {theirs.type.name}. "
+                "Convert one side with `map(..., into=)`."
+            )
+        if ours.time != theirs.time:
+            raise DefinitionError(
+                "`union` needs the same time field on both sides. Give both sources one `time=`."
+            )
+        clocked, limited = ours.clocked and theirs.clocked, ours.limited and theirs.limited
+        shape = Shape(ours.type, ours.time, None, Order.SCATTERED, clocked, limited)
+        name = self._graph.name_after(self._node, "union")
+        return Stream(self._graph, self._graph.add(nodes.UnionNode(name, (self._node, peer), shape)))
+
+    def limit_lateness(self, duration: Duration) -> "Stream[T]":
+        """Send halves older than their partition's clock minus `duration` to the late topic.
+
+        This lets windows further on free their state. It goes before any aggregate or join.
+        """
+        limit = duration_micros(duration, "The lateness limit", zero=True)
+        for head in nodes.heads_of(self._node):
+            if not isinstance(head, nodes.SourceNode):
+                raise DefinitionError(
+                    f"`limit_lateness` judges by a source partition's clock, so it cannot follow {head.name!r}. "
+                    "Put it right after the source."
+                )
+        require_time(self._shape, "`limit_lateness`", clocked=True)
+        name = self._graph.name_after(self._node, "limit_lateness")
+        shape = replace(_passed_on(self._shape), limited=True)
+        return Stream(self._graph, self._graph.add(nodes.LimitNode(name, (self._node,), shape, limit)))
+
+    @overload
+    def aggregate(
+        self,
+        name: str,
+        /,
+        *,
+        by: str | Sequence[str] | None = None,
+        window: Window | None = None,
+        emit: Emit = "updates",
+        into: type[U],
+        columns: Mapping[str, Aggregate] | None = None,
+        **named: Aggregate,
+    ) -> "Stream[U]": ...
+    @overload
+    def aggregate(
+        self,
+        name: str,
+        /,
+        *,
+        by: str | Sequence[str] | None = None,
+        window: Window | None = None,
+        emit: Emit = "updates",
+        into: None = None,
+        columns: Mapping[str, Aggregate] | None = None,
+        **named: Aggregate,
+    ) -> "Stream[Any]": ...
+    def aggregate(
+        self,
+        name: str,
+        /,
+        *,
+        by: str | Sequence[str] | None = None,
+        window: Window | None = None,
+        emit: Emit = "updates",
+        into: type | None = None,
+        columns: Mapping[str, Aggregate] | None = None,
+        **named: Aggregate,
+    ) -> "Stream[Any]":
+        """One row for each group that has rows: its `by` fields, its window's bounds, then the columns.
+
+        Columns are keywords; `columns` is for those whose names are options here. `emit` says when a window
+        first comes out: at each commit, once the watermark has passed it, or once only, at the horizon.
+        """
+        check_name(name, "an aggregate")
+        if twice := named.keys() & (columns or {}).keys():
+            raise DefinitionError(f"Aggregate {name!r} has two columns named {min(twice)!r}. Rename one.")
+        aggregates = {**(columns or {}), **named}
+        type_name = self._graph.type_name(name)
+        shape, grouping = plan_aggregate(
+            name, type_name, self._shape, by or (), window, emit, into, aggregates
+        )
+        node = nodes.AggregateNode(name, (self._node,), shape, grouping, aggregates)
+        return Stream(self._graph, self._graph.add(node, _TAKEN.format(name)))
+
+    def join(
+        self,
+        name: str,
+        other: "Stream[Any]",
+        *,
+        on: Mapping[str, str] | str | Sequence[str],
+        how: Literal["inner", "left"] = "inner",
+        prefix: str = "",
+    ) -> "Stream[Any]":
+        """Each pair of rows whose `on` fields are equal and not null. `on` maps our fields to `other`'s.
+
+        A joined row has our fields and our time, then `other`'s remaining fields with `prefix` before each name.
+        """
+        check_name(name, "a join")
+        peer = self._peer(other, "join")
+        shape, joining = plan_join(
+            name, self._graph.type_name(name), self._shape, peer.shape, on, how, prefix
+        )
+        node = nodes.JoinNode(name, (self._node, peer), shape, joining)
+        return Stream(self._graph, self._graph.add(node, _TAKEN.format(name)))
+
+    def materialize(self, name: str, *, sink: SinkChoice = None, table: str | None = None) -> None:
+        """Keep the stream's current rows in a database table, called `table` or else `name`.
+
+        `sink` is a URL, or a function that returns a `Sink`. By default it is the worker's `sink` setting.
+        """
+        check_name(name, "a projection")
+        if not (sink is None or isinstance(sink, str) or callable(sink)):
+            raise DefinitionError(f"The sink of {name!r} must be a URL, or a function that returns a Sink.")
+        table = table or name
+        for other in self._graph.of(nodes.ProjectionNode):
+            if other.projection != name and (other.sink, other.table.lower()) == (sink, table.lower()):
+                raise DefinitionError(f"{other.projection!r} and {name!r} would share the table {table!r}.")
+        node = nodes.ProjectionNode(f"projection.{name}", (self._node,), self._shape, name, table, sink)
+        self._graph.add(node, f"a projection named {name!r}. Give each its own name.")
+
+    def to_topic(self, topic: str, *, compacted: bool = False) -> None:
+        """Publish the stream's changes. With `compacted`, publish the latest row a key, and null once it is gone."""
+        check_name(topic, "a topic", dots=True)
+        shape, key = self._shape, self._shape.type.primary_key
+        if compacted and not key:
+            raise DefinitionError(
+                f"A compacted topic holds the latest row for each key, and {shape.type.name} has no primary "
+                "key. Give it one, or leave out `compacted`."
+            )
+        if compacted or (key and shape.key is not None):
+            shape = replace(shape, key=key, order=Order.SCATTERED if shape.key is None else shape.order)
+        else:
+            shape = replace(shape, key=None)
+        if any(source.topic == topic and not source.external for source in self._graph.of(nodes.SourceNode)):
+            raise DefinitionError(f"{topic!r} is a source of this topology, so writing to it would loop.")
+        node = nodes.TopicNode(f"topic.{topic}", (self._node,), shape, topic, compacted)
+        self._graph.add(node, f"an output to the topic {topic!r}. Use `union`, then write once.")

@@ -1,0 +1,113 @@
+"""Where a user's program starts."""
+
+from datetime import datetime
+from typing import Literal, TypeVar
+
+from pipeline.changelog.merge import Append, Changelog, Ledger, Merge, Snapshot, Upsert
+from pipeline.durations import Duration, duration_micros
+from pipeline.errors import DefinitionError, suggest
+from pipeline.operators.clock import Timing
+from pipeline.operators.partials import EventTime
+from pipeline.plan.graph import Graph, check_name
+from pipeline.plan.nodes import Order, Shape, SourceNode, TopicNode
+from pipeline.plan.stream import Stream
+from pipeline.records.types import FieldType, RecordType, record_type
+
+T = TypeVar("T")
+
+
+class Topology:
+    """Sources, steps and outputs that are deployed together.
+
+    `name` and `version` are in the name of every internal topic. A new version starts from nothing and
+    reads its sources again.
+    """
+
+    def __init__(self, name: str, *, version: int = 1) -> None:
+        if type(version) is not int or version < 1:
+            raise DefinitionError(f"A topology's version is a whole number from 1, not {version!r}.")
+        self.name, self.version = check_name(name, "a topology"), version
+        self._graph = Graph(name)
+
+    def __repr__(self) -> str:
+        return f"<topology {self.name} v{self.version}>"
+
+    def source(
+        self,
+        topic: str,
+        type: type[T],
+        *,
+        merge: Merge | None = None,
+        time: str | None = None,
+        start: Literal["earliest", "latest"] | datetime = "earliest",
+        watermark_delay: Duration = "0s",
+        idle_after: Duration | None = "1m",
+        max_ahead: Duration = "1m",
+        dedupe: Duration | None = None,
+        external: bool = False,
+    ) -> Stream[T]:
+        """The rows of a topic.
+
+        merge: by default Upsert() if the type has a primary key, else Changelog().
+        time: the event-time field, if not the type's own.
+        start: where the first run begins to read. A datetime is compared with Kafka's timestamps.
+        watermark_delay: how far the watermark trails the highest event time seen.
+        idle_after: how long a caught-up partition may be silent before it stops holding the watermark back.
+        max_ahead: an event further than this ahead of its Kafka timestamp does not move the clock.
+        dedupe: drop repeats of an envelope id within this span.
+        external: the topic is someone else's, and is never prefixed, created or written to.
+        """
+        check_name(topic, "a topic", dots=True)
+        rows = record_type(type)
+        merge = _check_merge(rows, merge)
+        time = time or rows.time
+        if time is not None and rows.field(time, "time") != FieldType("datetime"):
+            raise DefinitionError(
+                f"The time of {topic!r} must be a datetime that is never None: {time} is not."
+            )
+        if start not in ("earliest", "latest") and not (isinstance(start, datetime) and start.tzinfo):
+            raise DefinitionError(
+                f'`start` is "earliest", "latest" or a datetime with a time zone, not {start!r}.'
+            )
+        if not external and any(output.topic == topic for output in self._graph.of(TopicNode)):
+            raise DefinitionError(f"{topic!r} is an output of this topology. Use the stream that feeds it.")
+        timing = Timing(
+            time,
+            duration_micros(watermark_delay, "`watermark_delay`", zero=True),
+            None if idle_after is None else duration_micros(idle_after, "`idle_after`"),
+            duration_micros(max_ahead, "`max_ahead`", zero=True),
+        )
+        span = None if dedupe is None else duration_micros(dedupe, "`dedupe`")
+        repeats = isinstance(merge, Append) or (isinstance(merge, Ledger) and merge.within is not None)
+        key = None if repeats else rows.primary_key or None
+        order = Order.SCATTERED if key is None or isinstance(merge, Changelog) else Order.SETTLED
+        shape = Shape(rows, EventTime(time) if time else None, key, order, time is not None, False)
+        node = SourceNode(f"source.{topic}", (), shape, topic, merge, timing, start, span, external)
+        return Stream(
+            self._graph, self._graph.add(node, f"a source {topic!r}. One stream can feed many steps.")
+        )
+
+    def _source(self, topic: str) -> SourceNode:
+        sources = {source.topic: source for source in self._graph.of(SourceNode)}
+        if topic not in sources:
+            raise DefinitionError(
+                f"Topology {self.name!r} has no source {topic!r}. {suggest(topic, sources)}"
+            )
+        return sources[topic]
+
+
+def _check_merge(rows: RecordType, merge: Merge | None) -> Merge:
+    if merge is None:
+        return Upsert() if rows.primary_key else Changelog()
+    if not isinstance(merge, Merge):
+        raise DefinitionError(
+            f"`merge` is Upsert(), Changelog(), Append(), Ledger() or Snapshot(), not {merge!r}."
+        )
+    if isinstance(merge, Upsert | Ledger | Snapshot) and not rows.primary_key:
+        raise DefinitionError(
+            f"{type(merge).__name__}() goes by primary key, and {rows.name} has none. "
+            "Add `primary_key=` to its @record, or use Changelog() or Append()."
+        )
+    for field in merge.compared() if isinstance(merge, Snapshot) else ():
+        rows.field(field, "Snapshot's `compare`")
+    return merge

@@ -1,0 +1,43 @@
+"""Dead letters and late halves as records on their topics, and requests to redrive on the control topic."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from pipeline.changelog.messages import Message, Outgoing
+from pipeline.operators.letters import DeadLetter, Late
+from pipeline.records.types import record_type
+from pipeline.records.wire import ChangeDecoder, ChangeEncoder, Op, SchemaStore
+from pipeline.runtime.wiring import Deployment
+
+REQUEST = b"redrive/"
+
+
+def request_key(id: str) -> bytes:
+    return REQUEST + id.encode()
+
+
+class Reports:
+    """Both topics have one partition."""
+
+    def __init__(self, deployment: Deployment) -> None:
+        self._plan = plan = deployment.plan
+        self._letters = ChangeEncoder(record_type(DeadLetter), source=plan.topology.name)
+        self._late = ChangeEncoder(record_type(Late), source=plan.topology.name)
+
+    def letter(self, letter: DeadLetter, now: int) -> Outgoing:
+        value = self._letters.encode(Op.UPSERT, None, letter, system_time=now)
+        return Outgoing(self._plan.dead_letters, 0, letter.id.encode(), value)
+
+    def request(self, letter: DeadLetter, now: int) -> Outgoing:
+        return Outgoing(self._plan.control, 0, request_key(letter.id), self.letter(letter, now).value)
+
+    def encode(self, letters: list[DeadLetter], late: list[Late], now: int) -> list[Outgoing]:
+        records = [self.letter(letter, now) for letter in letters]
+        values = (self._late.encode(Op.APPEND, None, half, system_time=now) for half in late)
+        return records + [Outgoing(self._plan.late, 0, None, value) for value in values]
+
+
+def decode_reports(kind: type, messages: Iterable[Message], schemas: SchemaStore) -> Sequence[Any]:
+    """The dead letters, or late halves, among these records."""
+    changes = ChangeDecoder(record_type(kind), schemas).decode([message.value() for message in messages])
+    return [row for row in changes.afters if row is not None]

@@ -1,0 +1,189 @@
+"""A task: one stage on one partition. The worker and the driver both run these, and nothing else.
+
+A task does no I/O. It takes batches, and hands over everything that they caused as one Commit. If that cannot
+be committed, the task is thrown away and another is made from the last committed state.
+"""
+
+from bisect import bisect_left
+from collections import Counter
+from dataclasses import dataclass
+from operator import methodcaller
+
+import msgspec
+
+from pipeline.changelog.messages import MAX_INTERNAL_BYTES, Batch, Outgoing, Record
+from pipeline.changelog.tables import BEGINNING, TASK
+from pipeline.errors import PipelineError
+from pipeline.metrics import Tally
+from pipeline.operators.context import Context, Origin, PartitionHalted, Progress
+from pipeline.operators.intake import Intake
+from pipeline.operators.letters import DeadLetter
+from pipeline.operators.mailbox import Mailbox
+from pipeline.operators.step import Step
+from pipeline.plan.planner import Stage
+from pipeline.records.rows import RowCodec
+from pipeline.runtime.reports import Reports, request_key
+from pipeline.runtime.wiring import Deployment, Wiring
+from pipeline.state.store import Checkpoint, Store
+
+FORMAT = 1
+"""Of everything in a task's state and changelog."""
+
+
+class _Saved(msgspec.Struct, array_like=True):
+    """The position is kept with the state that it belongs to. A group's offsets can expire, or be reset."""
+
+    format: int
+    position: int = 0
+    letters: int = 0
+
+
+class Status(msgspec.Struct, omit_defaults=True):
+    """Committed as JSON beside each position, where it can be read while no worker is up."""
+
+    format: int
+    watermark: int = BEGINNING
+    horizon: int = BEGINNING
+    busy: bool = False
+    halted: str = ""
+
+
+@dataclass
+class Commit:
+    topic: str
+    partition: int
+    position: int
+    status: Status
+    records: list[Outgoing]
+    changelog: str
+    state: dict[bytes, bytes | None]
+    tallies: Counter[tuple[Tally, str]]
+
+
+class Task:
+    """`halt`, from an earlier life of this task, is where it must stop. `start` is its first position ever."""
+
+    def __init__(
+        self,
+        deployment: Deployment,
+        stage: Stage,
+        partition: int,
+        store: Store,
+        now: int,
+        *,
+        start: int = 0,
+        halt: PartitionHalted | None = None,
+    ) -> None:
+        self.stage, self.partition, self.store, self._halt = stage, partition, store, halt
+        stored = store.get(TASK)
+        if stored is not None and (found := msgspec.msgpack.decode(stored)[0]) != FORMAT:
+            raise PipelineError(
+                f"{stage.changelog} has state of format {found}, from a newer release. Upgrade."
+            )
+        saved = _Saved(FORMAT, start) if stored is None else msgspec.msgpack.decode(stored, type=_Saved)
+        self.position = saved.position
+        mailbox = Mailbox(stage.name, partition, store, saved.letters)
+        self._context = Context(
+            stage.name, stage.topic, partition, store, mailbox, deployment.max_failures, saved.position, now
+        )
+        wiring = Wiring(deployment, stage, self._context)
+        self._entry, self._steps = wiring.entry, wiring.steps
+        self._reports, self._control = Reports(deployment), deployment.plan.control
+        self._status: Status | None = None
+        self._progress = Progress()
+        self._frozen = self.halted
+
+    @property
+    def halted(self) -> bool:
+        return self._halt is not None and self.position >= self._halt.offset
+
+    @property
+    def busy(self) -> bool:
+        return self._context.busy
+
+    def process(self, batch: Batch, now: int) -> None:
+        """Raises PartitionHalted, after which the task must be replaced."""
+        context, messages, position = self._context, batch.messages, batch.position
+        if self._halt is not None and position > self._halt.offset:
+            position = self._halt.offset
+            messages = messages[: bisect_left(messages, position, key=methodcaller("offset"))]
+        context.now, context.caught_up = now, batch.at_end
+        if messages:
+            context.messages = messages
+            context.count(Tally.RECORDS, self.stage.name, len(messages))
+            self._entry.read()
+            context.messages = ()
+        self.position = max(self.position, position)
+
+    def redrive(self, letter: DeadLetter) -> None:
+        """Let a dead letter re-enter where it left, unless that has been done already."""
+        context = self._context
+        context.outgoing.append(Outgoing(self._control, 0, request_key(letter.id), None))
+        if not context.mailbox.is_open(letter.id):
+            return
+        if letter.step not in self._steps:
+            context.mailbox.close(letter, "Its step is no longer in the topology.")
+            return
+        wired = self._steps[letter.step]
+        context.messages, context.clocks = (
+            [Record(letter.key, letter.value, letter.offset, 0)],
+            [context.clock],
+        )
+        context.redriving = True
+        wired.step.redrive(letter, RowCodec(wired.takes))
+        context.redriving, context.messages = False, ()
+
+    def idle_at(self) -> int | None:
+        """When this source partition may be declared idle, if it is caught up and anything waits on it."""
+        if (
+            isinstance(self._entry, Intake)
+            and self.stage.timed
+            and self._context.caught_up
+            and not self.halted
+        ):
+            return self._entry.idle_at()
+        return None
+
+    def become_idle(self) -> None:
+        if isinstance(self._entry, Intake):
+            self._entry.become_idle()
+
+    def end_input(self) -> None:
+        if isinstance(self._entry, Intake):
+            self._entry.end()
+
+    def _flush(self) -> Progress:
+        reached: dict[Step, Progress] = {}
+        for wired in self._steps.values():
+            inputs = [reached[input] for input in wired.inputs] or [Progress()]
+            given = Progress(*map(min, zip(*inputs, strict=True)))  # type: ignore[arg-type]
+            reached[wired.step] = wired.step.flush(given)
+        horizon = max(progress.horizon for progress in reached.values())
+        return reached[self._entry]._replace(horizon=horizon)
+
+    def prepare(self, now: int) -> Commit | None:
+        """All the work since the last commit, or None if there is none. Raises as `process` does."""
+        context, state = self._context, self.store.staged
+        context.now, context.busy = now, False
+        if not self._frozen:
+            self._progress = self._flush()
+        self._frozen = self.halted
+        halted = str(self._halt)[:1_000] if self.halted else ""
+        status = Status(FORMAT, self._progress.watermark, self._progress.horizon, context.busy, halted)
+        records = context.outgoing + self._reports.encode(context.mailbox.letters, context.late, now)
+        if not (records or state or self.position != context.position or status != self._status):
+            return None
+        largest = max(map(len, state), default=0) + max(map(len, filter(None, state.values())), default=0)
+        if largest > MAX_INTERNAL_BYTES:
+            origin = Origin(self.stage.topic, self.partition, context.position)
+            raise PartitionHalted(origin, f"an entry of state has outgrown {MAX_INTERNAL_BYTES:,} bytes.")
+        self.store.put(TASK, msgspec.msgpack.encode(_Saved(FORMAT, self.position, context.mailbox.serial)))
+        tallies, stage = context.tallies, self.stage
+        context.outgoing, context.late, context.mailbox.letters, context.tallies = [], [], [], Counter()
+        context.position, self._status = self.position, status
+        return Commit(
+            stage.topic, self.partition, self.position, status, records, stage.changelog, state, tallies
+        )
+
+    def committed(self, checkpoint: Checkpoint) -> None:
+        self.store.settle(checkpoint)

@@ -1,0 +1,142 @@
+"""Builds one task's steps from its stage's plan."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from pipeline.operators.aggregation import Aggregation
+from pipeline.operators.context import Context
+from pipeline.operators.inbox import Inbox, Upstream
+from pipeline.operators.intake import Intake, Reading
+from pipeline.operators.join import Join
+from pipeline.operators.lateness import LimitLateness
+from pipeline.operators.partials import PartialSender
+from pipeline.operators.projection import KeyedProjection, KeylessProjection
+from pipeline.operators.settle import Settle
+from pipeline.operators.shuffle import Destination, Key, Receiver, RowReceiver, RowSender
+from pipeline.operators.stateless import Filter, Map
+from pipeline.operators.step import Step
+from pipeline.operators.topics import KeyedTopic, KeylessTopic, OutputTopic
+from pipeline.plan import nodes
+from pipeline.plan.nodes import Node, Order
+from pipeline.plan.planner import Plan, Stage
+from pipeline.records.types import RecordType
+from pipeline.records.wire import SchemaStore
+
+
+@dataclass(frozen=True)
+class Deployment:
+    """A plan, with what the log says about its topics."""
+
+    plan: Plan
+    partitions: Mapping[str, int]
+    max_bytes: Mapping[str, int]  # of output topics
+    schemas: SchemaStore
+    max_failures: int
+
+
+@dataclass(frozen=True)
+class Wired:
+    step: Step
+    inputs: list[Step]
+    takes: RecordType
+
+
+class Wiring:
+    def __init__(self, deployment: Deployment, stage: Stage, context: Context) -> None:
+        self._deployment, self._plan, self._stage, self._context = deployment, deployment.plan, stage, context
+        self.steps: dict[str, Wired] = {}  # each after its inputs
+        self.entry = self._head(stage.head)
+        for node in stage.steps:
+            if isinstance(node, nodes.OutputNode):
+                self._output(node, self._made(node.inputs))
+            else:
+                self._add(self._stateless(node), self._made(node.inputs), node.inputs[0].shape.type)
+        for target, port in stage.feeds:
+            input = target.head.inputs[port]
+            self._add(self._sender(target, port), self._made((input,)), input.shape.type)
+
+    def _made(self, inputs: tuple[Node, ...]) -> list[Step]:
+        return [self.steps[node.name].step for node in inputs if node.name in self.steps]
+
+    def _add(self, step: Step, inputs: list[Step], takes: RecordType) -> Step:
+        for input in inputs:
+            input.followers.append(step)
+        self.steps[step.name] = Wired(step, inputs, takes)
+        return step
+
+    def _head(self, node: Node) -> Intake | Inbox:
+        context, stage, partitions = self._context, self._stage, self._deployment.partitions
+        if isinstance(node, nodes.SourceNode):
+            limited = any(isinstance(step, nodes.LimitNode) for step in stage.steps)
+            reading = Reading(
+                node.type, node.merge, node.timing, node.dedupe, partitions[stage.topic], limited
+            )
+            intake = Intake(node.name, context, reading, self._deployment.schemas)
+            self._add(intake, [], node.type)
+            return intake
+        head: Receiver
+        takes = node.inputs[0].shape.type
+        if isinstance(node, nodes.AggregateNode):
+            head = Aggregation(node.name, context, node.grouping)
+        elif isinstance(node, nodes.JoinNode):
+            head = Join(node.name, context, node.joining)
+        else:
+            head = RowReceiver(f"{node.name}/rows", context, takes)
+        upstreams = [Upstream(each.name, partitions[each.topic], each.is_source) for each in stage.waits_for]
+        inbox = Inbox(context, head, upstreams)
+        self._add(inbox, [], takes)
+        self._add(head, [inbox], takes)
+        if isinstance(node, nodes.OutputNode):
+            self._output(node, [head])
+        return inbox
+
+    def _stateless(self, node: Node) -> Step:
+        context, time = self._context, node.shape.time
+        if isinstance(node, nodes.FunctionNode):
+            if node.kind == "filter":
+                return Filter(node.name, context, node.function)
+            kept = time.field if time and node.shape.limited else None
+            return Map(
+                node.name, context, node.function, node.shape.type, many=node.kind != "map", kept_time=kept
+            )
+        if isinstance(node, nodes.LimitNode) and time:
+            return LimitLateness(node.name, context, time.field, node.limit)
+        return Step(node.name, context)
+
+    def _output(self, node: nodes.OutputNode, inputs: list[Step]) -> None:
+        context, type = self._context, node.shape.type
+        key = None if node.shape.key is None else Key.of(type, node.shape.key)
+        if key and node.shape.order is not Order.SETTLED:
+            inputs = [self._add(Settle(f"{node.name}/settle", context, type, key), inputs, type)]
+        writer: Step
+        if isinstance(node, nodes.TopicNode):
+            name, deployment = self._plan.topic_of(node), self._deployment
+            topic = OutputTopic(
+                name, deployment.partitions[name], deployment.max_bytes[name], self._plan.topology.name
+            )
+            if key:
+                writer = KeyedTopic(node.name, context, type, topic, node.compacted)
+            else:
+                writer = KeylessTopic(node.name, context, type, topic)
+        else:
+            [name] = (each.topic for each in self._plan.projections.values() if each.node is node)
+            if key:
+                writer = KeyedProjection(node.name, context, type, key, name)
+            else:
+                writer = KeylessProjection(node.name, context, type, name)
+        self._add(writer, inputs, type)
+
+    def _sender(self, target: Stage, port: int) -> Step:
+        node, context = target.head, self._context
+        name, input = f"{node.name}/{'right' if port else 'in'}", node.inputs[port].shape
+        destination = Destination(
+            target.topic, self._deployment.partitions[target.topic], port, target.timed and not port
+        )
+        if isinstance(node, nodes.AggregateNode):
+            frees = input.limited and node.grouping.window is not None
+            return PartialSender(name, context, destination, node.grouping, frees)
+        if isinstance(node, nodes.JoinNode):
+            nulls = "spread" if node.joining.outer and not port else "drop"
+            return RowSender(name, context, destination, input.type, node.joining.keys[port], nulls)
+        key = None if node.shape.key is None else Key.of(input.type, node.shape.key)
+        return RowSender(name, context, destination, input.type, key, "keep")

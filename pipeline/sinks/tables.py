@@ -1,0 +1,56 @@
+"""From a projection's topic to its table: which columns key the table, and which writes a batch makes."""
+
+from collections.abc import Iterable
+
+from pipeline.changelog.halves import digest
+from pipeline.changelog.messages import Message
+from pipeline.operators.projection import FORMAT
+from pipeline.operators.shuffle import Key
+from pipeline.plan.planner import Projection
+from pipeline.records.rows import RowCodec
+from pipeline.settings import Settings
+from pipeline.sinks.contract import Sink, SinkError, Table, Writes
+from pipeline.sinks.urls import open_sink
+
+
+def sink_of(projection: Projection, settings: Settings) -> Sink:
+    choice = projection.node.sink or settings.sink_url
+    return open_sink(choice) if isinstance(choice, str) else choice()
+
+
+def is_private(projection: Projection, settings: Settings) -> bool:
+    """Whether the sink is the default one in the state folder, which is ours to rebuild like any local state."""
+    return not (projection.node.sink or settings.sink)
+
+
+def table_of(projection: Projection, owner: str = "") -> Table:
+    shape = projection.node.shape
+    types = [shape.type.fields[field] for field in shape.key or ()]
+    natural = types and not any(type.nullable or type.kind == "float" for type in types)
+    return Table(projection.node.table, shape.type, shape.key if natural else None, owner)
+
+
+def latest(messages: Iterable[Message]) -> dict[bytes, Message]:
+    """The last record of each key."""
+    return {message.key() or b"": message for message in messages}
+
+
+class Translation:
+    def __init__(self, table: Table) -> None:
+        self._codec = RowCodec(table.type)
+        self._key = None if table.key is None else Key.of(table.type, table.key)
+
+    def _keys(self, keys: list[bytes]) -> list[object]:
+        if self._key is None:
+            return list(map(digest, keys))
+        return list(zip(*self._key.columns(keys), strict=True))
+
+    def writes(self, values: dict[bytes, bytes | None]) -> Writes:
+        """Rows are in the order of the keys that have a value."""
+        present = {key: value for key, value in values.items() if value is not None}
+        if any(value[:1] != FORMAT for value in present.values()):
+            raise SinkError("The projection's topic has a record in another format. Upgrade this worker.")
+        rows = self._codec.unpack_many([value[1:] for value in present.values()])
+        return Writes(
+            self._keys(list(present)), rows, self._keys([key for key in values if key not in present])
+        )

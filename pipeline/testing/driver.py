@@ -1,0 +1,195 @@
+"""The driver: publish to a topology and read its results, in one process and in milliseconds."""
+
+import time
+from collections import Counter
+from collections.abc import Sequence
+from datetime import datetime
+from typing import Any
+
+from pipeline.changelog.messages import Outgoing
+from pipeline.durations import Duration, duration_micros, from_micros, to_micros
+from pipeline.errors import DefinitionError, suggest
+from pipeline.metrics import Tally
+from pipeline.operators.letters import DeadLetter, Late
+from pipeline.plan.nodes import TopicNode
+from pipeline.plan.topology import Topology
+from pipeline.publish.methods import Publishing
+from pipeline.records.keys import murmur2_partitions
+from pipeline.records.rows import RowCodec
+from pipeline.records.types import RecordType
+from pipeline.records.wire import ChangeDecoder
+from pipeline.runtime.reports import decode_reports
+from pipeline.settings import Settings
+from pipeline.testing.machine import Machine
+
+Row = dict[str, Any]
+Change = tuple[Row | None, Row | None]
+
+
+class Receipt:
+    """Stands in for a publisher's receipt. What the driver takes is delivered at once."""
+
+    def __init__(self, id: str) -> None:
+        self.id = id
+
+    def wait(self, timeout: float | None = None) -> None:
+        """Returns at once."""
+
+
+class Driver(Publishing[Receipt]):
+    """Runs a topology's real tasks over a log in memory. It has all the methods of a `Publisher`.
+
+    Published records wait until a result is asked for. Then all of them are processed, and committed together.
+    `now` is the wall clock, which is also Kafka's; it stands still until `advance` moves it.
+    """
+
+    def __init__(self, topology: Topology, *, partitions: int = 1, now: datetime | None = None) -> None:
+        super().__init__(source="driver")
+        if type(partitions) is not int or partitions < 1:
+            raise DefinitionError(f"`partitions` is a whole number from 1, not {partitions!r}.")
+        if now is not None and now.utcoffset() is None:
+            raise DefinitionError("`now` needs a time zone, such as tzinfo=UTC.")
+        start = time.time_ns() // 1_000 if now is None else to_micros(now)
+        self._machine = Machine(topology, partitions, start, Settings().max_failures)
+        self._types: dict[str, RecordType] = {}
+        self._command_topics: set[str] = set()
+
+    def __enter__(self) -> "Driver":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        """There is nothing to close."""
+
+    @property
+    def now(self) -> datetime:
+        return from_micros(self._machine.now)
+
+    def _partition_count(self, topic: str) -> int:
+        return self._machine.partitions
+
+    def _register(self, record_type: RecordType) -> None:
+        self._machine.schemas.register(record_type.name, record_type.version, record_type.schema)
+        self._types[record_type.name] = record_type
+
+    def _now(self) -> int:
+        return self._machine.now
+
+    def _deliver(
+        self, topic: str, id: str, messages: Sequence[tuple[int, bytes | None, bytes | None]]
+    ) -> Receipt:
+        if topic not in self._command_topics:
+            self._machine.plan.topology._source(topic)
+        for message in messages:
+            self._machine.log.append(Outgoing(topic, *message), self._machine.now)
+        return Receipt(id)
+
+    def _settle(self, receipts: Sequence[Receipt]) -> None:
+        """Everything is durable already."""
+
+    def raw(
+        self, topic: str, value: bytes | None, key: bytes | str | None = None, *, partition: int | None = None
+    ) -> None:
+        """Put any bytes on a source's topic, as some other producer might. A key is placed by murmur2."""
+        key = key.encode() if isinstance(key, str) else key
+        if partition is None:
+            partition = 0 if key is None else murmur2_partitions([key], self._machine.partitions)[0]
+        self._deliver(topic, "", [(partition, key, value)])
+
+    def flush(self) -> None:
+        """Process and commit all that has been published. Raises PartitionHalted if a partition halts."""
+        self._machine.run()
+        for halt in self._machine.halts.values():
+            raise halt
+
+    def advance(self, duration: Duration) -> None:
+        """Process what has been published, then let wall-clock time pass."""
+        self._machine.advance(duration_micros(duration, "The time to advance", zero=True))
+
+    def crash(self) -> None:
+        """Kill the worker while it has read what is pending and not committed it, and delete its local state."""
+        for task in list(self._machine.tasks.values()):
+            self._machine.feed(task)
+        self._machine.restart()
+
+    def redeploy(self, topology: Topology) -> None:
+        """Let the old topology finish what is pending, then start this one on its topics and state.
+
+        As a worker does, it raises PlanChanged if the state cannot follow, and warns of changed code.
+        """
+        self._machine.run()
+        self._machine.redeploy(topology)
+
+    def redrive(self) -> None:
+        """Redrive every open dead letter."""
+        for letter in self.dead_letters():
+            self._machine.tasks[letter.stage, letter.partition].redrive(letter)
+        self.flush()
+
+    def rows(self, name: str) -> list[Row]:
+        """The current rows of a projection or an output topic, in order of key."""
+        type, history = self._history(name)
+        current: Counter[tuple[bytes, bytes]] = Counter()
+        for key, before, after in history:
+            current.subtract([(key, before)] if before else [])
+            current.update([(key, after)] if after else [])
+        packed = [row for _, row in sorted(current.elements())]
+        return [type.as_dict(row) for row in RowCodec(type).unpack_many(packed)]
+
+    def changes(self, name: str) -> list[Change]:
+        """Every change so far to a projection or an output topic, as (before, after). Each key's are in order."""
+        type, history = self._history(name)
+        unpack = RowCodec(type).unpack
+        return [
+            (type.as_dict(unpack(before)) if before else None, type.as_dict(unpack(after)) if after else None)
+            for _, before, after in history
+        ]
+
+    def late(self) -> list[Late]:
+        """The halves that came behind the horizon."""
+        return list(self._reports(Late, self._machine.plan.late))
+
+    def dead_letters(self) -> list[DeadLetter]:
+        """The dead letters that have not been redriven. One whose redrive was refused says why in `note`."""
+        letters = {letter.id: letter for letter in self._reports(DeadLetter, self._machine.plan.dead_letters)}
+        return [letter for letter in letters.values() if letter.status != "redriven"]
+
+    def metric(self, name: str) -> int:
+        """A counter's total over all steps, such as "unmatched_retractions"."""
+        tallies = {tally.name.lower(): tally for tally in Tally}
+        if name not in tallies:
+            raise DefinitionError(f"There is no counter {name!r}. {suggest(name, tallies)}")
+        self.flush()
+        return self._machine.metrics.total(tallies[name])
+
+    def _reports(self, kind: type, topic: str) -> Sequence[Any]:
+        self.flush()
+        return decode_reports(kind, self._machine.log.records(topic), self._machine.schemas)
+
+    def _history(self, name: str) -> tuple[RecordType, list[tuple[bytes, bytes | None, bytes | None]]]:
+        """Each change's key, and its packed rows."""
+        self.flush()
+        plan, log = self._machine.plan, self._machine.log
+        outputs = {output.topic: output for output in plan.outputs}
+        if name in outputs and name not in plan.projections:
+            return outputs[name].shape.type, self._topic_history(outputs[name])
+        projection = plan.projection(name)
+        values = [(m.key() or b"", (value := m.value()) and value[1:]) for m in log.records(projection.topic)]
+        return projection.node.shape.type, _with_befores(values)
+
+    def _topic_history(self, output: TopicNode) -> list[tuple[bytes, bytes | None, bytes | None]]:
+        messages, type = self._machine.log.records(output.topic), output.shape.type
+        changes = ChangeDecoder(type, self._machine.schemas).decode([message.value() for message in messages])
+        keys, pack = [message.key() or b"" for message in messages], RowCodec(type).pack
+        befores, afters = ([row and pack(row) for row in rows] for rows in (changes.befores, changes.afters))
+        if output.compacted:
+            return _with_befores(list(zip(keys, afters, strict=True)))
+        return list(zip(keys, befores, afters, strict=True))
+
+
+def _with_befores(values: list[tuple[bytes, bytes | None]]) -> list[tuple[bytes, bytes | None, bytes | None]]:
+    current: dict[bytes, bytes | None] = {}
+    history = []
+    for key, value in values:
+        history.append((key, current.get(key), value))
+        current[key] = value
+    return history

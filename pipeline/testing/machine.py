@@ -1,0 +1,118 @@
+"""A worker with no threads and no I/O: the real tasks, over a log in memory and a clock that is set by hand."""
+
+import warnings
+
+from pipeline.changelog.messages import Outgoing
+from pipeline.metrics import Metrics
+from pipeline.operators.context import PartitionHalted
+from pipeline.plan.outline import check_change, outline
+from pipeline.plan.planner import Plan
+from pipeline.plan.topology import Topology
+from pipeline.records.wire import MemorySchemas
+from pipeline.runtime.task import Task
+from pipeline.runtime.topics import published_types, topic_names
+from pipeline.runtime.wiring import Deployment
+from pipeline.state.memory import MemoryBackend
+from pipeline.state.store import Checkpoint, Store
+from pipeline.transport.memory import MemoryLog
+
+_KAFKA_MAX_BYTES = 1_048_588  # the broker's default
+_BATCH = 10_000
+
+
+class Machine:
+    def __init__(self, topology: Topology, partitions: int, now: int, max_failures: int) -> None:
+        self.partitions, self.now, self._max_failures = partitions, now, max_failures
+        self.log, self.schemas, self.metrics = MemoryLog(partitions), MemorySchemas(), Metrics()
+        self.tasks: dict[tuple[str, int], Task] = {}
+        self.halts: dict[tuple[str, int], PartitionHalted] = {}
+        self._deploy(Plan(topology))
+
+    def _deploy(self, plan: Plan) -> None:
+        for type in published_types(plan):
+            self.schemas.register(type.name, type.version, type.schema)
+        self.plan, self._outline = plan, outline(plan)
+        names = topic_names(plan)
+        counts, sizes = dict.fromkeys(names, self.partitions), dict.fromkeys(names, _KAFKA_MAX_BYTES)
+        self.deployment = Deployment(plan, counts, sizes, self.schemas, self._max_failures)
+        self.restart()
+
+    def redeploy(self, topology: Topology) -> None:
+        plan = Plan(topology)
+        for warning in check_change(self._outline, plan) if plan.name == self.plan.name else ():
+            warnings.warn(warning, stacklevel=3)
+        self._deploy(plan)
+
+    def restart(self) -> None:
+        self.tasks.clear()
+        self.halts.clear()
+        for stage in self.plan.stages:
+            for partition in range(self.partitions):
+                self.replace(stage, partition)
+
+    def replace(self, name: str, partition: int) -> None:
+        """Lose a task, with its staged work and its local state, and restore it from the changelog."""
+        stage, backend = self.plan.stages[name], MemoryBackend()
+        batch = self.log.read(stage.changelog, partition)
+        backend.write(
+            {m.key() or b"": m.value() for m in batch.messages}, Checkpoint("", batch.position, self.now)
+        )
+        halt = self.halts.get((name, partition))
+        self.tasks[name, partition] = Task(
+            self.deployment, stage, partition, Store(backend, 0), self.now, halt=halt
+        )
+
+    def feed(self, task: Task, most: int = _BATCH) -> bool:
+        """Give a task its next batch. Returns whether there was one."""
+        batch = self.log.read(task.stage.topic, task.partition, task.position, most)
+        if task.halted:
+            return False
+        try:
+            task.process(batch, self.now)
+        except PartitionHalted as halt:
+            self._halt(task, halt)
+        return bool(batch.messages)
+
+    def _halt(self, task: Task, halt: PartitionHalted) -> None:
+        self.halts[task.stage.name, task.partition] = halt
+        self.replace(task.stage.name, task.partition)
+
+    def commit(self, task: Task) -> bool:
+        """Returns whether there was anything to commit."""
+        if (due := task.idle_at()) is not None and due <= self.now and not self.lag(task):
+            task.become_idle()
+        try:
+            commit = task.prepare(self.now)
+        except PartitionHalted as halt:
+            self._halt(task, halt)
+            return True
+        if commit is None:
+            return False
+        for record in commit.records:
+            self.log.append(record, self.now)
+        for key, value in commit.state.items():
+            self.log.append(Outgoing(commit.changelog, commit.partition, key, value), self.now)
+        for (tally, step), amount in commit.tallies.items():
+            self.metrics.add(tally, step, amount)
+        task.committed(Checkpoint("", self.log.end(commit.changelog, commit.partition), self.now))
+        if not task.stage.is_source:
+            self.log.purge(commit.topic, commit.partition, commit.position)
+        return True
+
+    def lag(self, task: Task) -> int:
+        return self.log.end(task.stage.topic, task.partition) - task.position
+
+    def run(self) -> None:
+        """Process everything. Stages are in order, each after those that feed it, so one pass is enough."""
+        for at in list(self.tasks):
+            while self.feed(self.tasks[at]) | self.commit(self.tasks[at]):
+                pass
+
+    def advance(self, micros: int) -> None:
+        """Move the wall clock, stopping at each moment when a partition falls idle."""
+        self.run()
+        target = self.now + micros
+        while self.now < target:
+            dues = (due for task in self.tasks.values() if (due := task.idle_at()) is not None)
+            self.now = min([target, *(due for due in dues if due > self.now)])
+            self.run()
