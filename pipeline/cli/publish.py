@@ -3,10 +3,10 @@
 from typing import Annotated, Any
 
 import typer
-
-from pipeline.changelog.merge import Append, Changelog, Ledger, Snapshot
 from pipeline.cli.loading import load_topology
 from pipeline.cli.options import with_settings
+
+from pipeline.changelog.merge import Append, Changelog, Ledger, Snapshot
 from pipeline.errors import DefinitionError
 from pipeline.publish.files import FileError, ReadOptions, publish_file
 from pipeline.publish.files.options import DateOrder, DecimalMark, DefaultOp, EpochUnit, Format
@@ -50,7 +50,7 @@ def publish(
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress
 
-    target = load_topology(topology).find_source(source)
+    target = load_topology(topology)._source(source)
     if target.external:
         raise DefinitionError(
             f"The source {source} is external: its topic belongs to someone else, so it is never written to."

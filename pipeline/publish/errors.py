@@ -12,7 +12,10 @@ from pipeline.errors import BrokerError
 class PublishError(BrokerError):
     """Some changes are not known to be in Kafka. `failed` and `unknown` hold their ids."""
 
-    def __init__(self, message: str, failed: Iterable[str] = (), unknown: Iterable[str] = ()) -> None:
-        super().__init__(message)
+    def __init__(
+        self, reason: str, failed: Iterable[str] = (), unknown: Iterable[str] = (), advice: str = ""
+    ) -> None:
+        super().__init__(f"{reason} {advice}" if advice else reason)
+        self.reason = reason
         self.failed = list(failed)
         self.unknown = list(unknown)

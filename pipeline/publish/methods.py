@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
 from itertools import chain, islice
+from operator import attrgetter
 from typing import Any, Generic, TypeVar
 
 from pipeline.durations import Duration, duration_micros, to_micros
@@ -42,6 +43,7 @@ class _Writer:
         self.change = ChangeEncoder(type, source=source).encode
         self.command = CommandEncoder(type, source=source).encode
         self.placement = Placement(type)
+        self.key_of = attrgetter(*type.primary_key) if type.primary_key else None
 
 
 class Publishing(ABC, Generic[ReceiptT]):
@@ -73,7 +75,6 @@ class Publishing(ABC, Generic[ReceiptT]):
         self, topic: str, row: Any, *, id: str | None = None, tags: Tags = None, partition: int | None = None
     ) -> ReceiptT:
         """Adds a row, or replaces the one with its primary key."""
-        _require_key(self._writer_of(row).type, "An upsert", "append or correct")
         return self._change(topic, Op.UPSERT, None, row, id, tags, partition)
 
     def correct(
@@ -240,6 +241,8 @@ class Publishing(ABC, Generic[ReceiptT]):
     ) -> ReceiptT:
         row = before if after is None else after
         writer = self._writers.get(row.__class__) or self._writer_of(row)
+        if not writer.key_of and op is Op.UPSERT:
+            _require_key(writer.type, "An upsert", "append or correct")
         id = new_id() if id is None else identify(id)
         value = writer.change(op, before, after, id=id, system_time=self._now(), tags=tags)
         self._topic_types[topic] = writer.type
@@ -248,15 +251,15 @@ class Publishing(ABC, Generic[ReceiptT]):
     def _one(
         self, topic: str, writer: _Writer, row: Any, value: bytes, id: str, partition: int | None
     ) -> ReceiptT:
-        rows = (row,)
-        keys = writer.placement.keys(rows)
-        self._sized(topic, id, keys[0], value)
+        placement = writer.placement
+        key = placement.key(writer.key_of(row)) if writer.key_of else placement.keys((row,))[0]
+        self._sized(topic, id, key, value)
 
         def place(count: int) -> Messages:
-            [ours] = writer.placement.partitions(rows, keys, count)
+            [ours] = placement.partitions((row,), (key,), count)
             if partition is not None:
                 ours = _choose(writer.type, ours, partition, count)
-            return [(ours, keys[0], value)]
+            return [(ours, key, value)]
 
         return self._submit(topic, writer.type, id, place)
 

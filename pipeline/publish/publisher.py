@@ -118,10 +118,12 @@ class Publisher(KafkaPublishing[Receipt]):
     def _submit(self, topic: str, type: RecordType, id: str, place: Place) -> Receipt:
         if self._closed:
             raise self._refusal(id)
-        try:
-            count = self._prepare(topic, type)
-        except BrokerError as error:
-            raise PublishError(str(error), failed=[id]) from None
+        count = self._connection.known_count(topic)
+        if count is None or type not in self._registered:
+            try:
+                count = self._prepare(topic, type)
+            except BrokerError as error:
+                raise PublishError(str(error), failed=[id]) from None
         return self._deliver(topic, id, place(count))
 
     def _deliver(self, topic: str, id: str, messages: Messages) -> Receipt:

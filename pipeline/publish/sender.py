@@ -129,6 +129,8 @@ class Sender:
                 queued += 1
         except BaseException as error:
             self._abandon(outcome, len(messages) - queued, queued > 0, str(error) or "Interrupted.")
+            if queued and isinstance(error, PublishError):
+                raise PublishError(f"{error} Part of it may be in the topic.", unknown=[outcome.id]) from None
             raise
         self._sent += 1
         if self._sent % _POLL_EVERY == 0:
@@ -200,7 +202,8 @@ class Sender:
             if self.inherited
             else f"Kafka at {self._settings.brokers} has not answered yet."
         )
-        parts = [next((d._problem for d in bad if d._problem), waiting)]
+        reason = next((d._problem for d in bad if d._problem), waiting)
+        parts = []
         if failed:
             parts.append(f"Failed, and not in the topic: {len(failed):,}.")
         if unknown:
@@ -209,7 +212,7 @@ class Sender:
             )
         if forgotten:
             parts.append(f"Another {forgotten:,} went wrong, too many to list; flush more often.")
-        raise PublishError(" ".join(parts), failed, unknown)
+        raise PublishError(reason, failed, unknown, " ".join(parts))
 
     def explain(self, topic: str, error: KafkaError) -> str:
         if error.code() in (KafkaError._UNKNOWN_TOPIC, KafkaError._UNKNOWN_PARTITION):
@@ -288,7 +291,6 @@ class Sender:
             outcome._outstanding -= unsent
             if not outcome._outstanding:
                 self.settle(outcome)
-        raise PublishError(f"{problem} Part of it may be in the topic.", unknown=[outcome.id]) from None
 
     def _note_failure(self, outcome: Outcome) -> None:
         if len(self._unreported) < _FAILURES_KEPT:

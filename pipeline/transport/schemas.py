@@ -51,13 +51,16 @@ class TopicSchemas:
             self._cluster.ensure([self._topic])
             value = msgspec.json.encode(_Entry(_FORMAT, name, version, schema))
             key = f"{name}/{version}/{hashlib.sha256(value).hexdigest()[:16]}/{secrets.token_hex(8)}"
-            self._cluster.append(self._topic.name, key.encode(), value, partition=0)
-            self._exists = True
+            offset = self._cluster.append(self._topic.name, key.encode(), value, partition=0)
+            with self._lock:
+                self._exists = True
+                if offset < self._position:  # Another thread has read it, or the topic was made again.
+                    self._position = 0
         if not same_schema(self.find(name, version), msgspec.json.decode(msgspec.json.encode(schema))):
             raise SchemaConflict.of(name, version)
 
     def find(self, name: str, version: int) -> Schema | None:
-        """An unknown type costs one request for the topic's end. No record is ever read twice."""
+        """An unknown type costs one request for the topic's end. Only new records are read."""
         if (name, version) not in self._schemas:
             with self._lock:
                 self._catch_up()

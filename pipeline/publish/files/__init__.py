@@ -78,11 +78,19 @@ def publish_file(
             # Raising here keeps a snapshot of a file that was rewritten meanwhile from ending.
             source.check_unchanged()
 
-        if snapshot:
-            rows = (change.arguments[0] for change in checked())
-            publisher._settle([publisher.snapshot(topic, rows, type=type.cls)])
-        else:
-            _publish(publisher, topic, checked())
+        publisher._prepare(topic, type)
+        try:
+            if snapshot:
+                rows = (change.arguments[0] for change in checked())
+                publisher._settle([publisher.snapshot(topic, rows, type=type.cls)])
+            else:
+                _publish(publisher, topic, checked())
+        except PublishError as error:
+            advice = (
+                f"Part of {source.name} may have been published. Publishing it again is safe for upserts, "
+                "deletes and snapshots, but repeats appends, retractions and corrections."
+            )
+            raise PublishError(error.reason, error.failed, error.unknown, advice) from None
         report(total, total)
         return total
 

@@ -42,6 +42,7 @@ class FileChanges:
         self._reader = Reader(source, type.fields, options)
         self._maker = RowMaker(type, self._reader, options)
         self._default_op = options.op or ("upsert" if type.primary_key else "append")
+        self._ignore_extra_columns = options.ignore_extra_columns
         self._given_op = options.op
         self._has_op_field = "op" in map(plain_name, type.fields)
 
@@ -83,8 +84,11 @@ class FileChanges:
             on_bad_row(self.error(old[0], _UNPAIRED))
 
     def _op(self, values: dict[str, Any]) -> str:
-        column = None if self._has_op_field else self._maker.columns(values).get("op")
+        columns = self._maker.columns(values)
+        column = None if self._has_op_field else columns.get("op")
         if column is None:
+            if len(columns) < len(values) and not self._ignore_extra_columns:
+                _refuse_stray_op(values, columns)
             return self._default_op
         word = "" if values[column] is None else str(values[column]).strip().lower().replace("_", "-")
         # A spreadsheet guards a leading + or - with an apostrophe.
@@ -111,3 +115,13 @@ class FileChanges:
             raise
         except (ValueError, TypeError, AssertionError) as error:
             raise BadValue(f"{self._type.name} refuses the row: {error}") from None
+
+
+def _refuse_stray_op(values: dict[str, Any], columns: dict[str, str]) -> None:
+    """Were an op column under another name left out, its deletes would be published as rows."""
+    for name in values.keys() - columns.values():
+        if str(values[name]).strip().lower() in ("delete", "deleted", "retract", "-r", "-c"):
+            raise Ambiguous(
+                f"{shown(values[name])} looks like an op. Name the column op, or give --ignore-extra-columns",
+                name,
+            )

@@ -6,6 +6,7 @@ import gzip
 import io
 import lzma
 import os
+import re
 import shutil
 import sys
 import tempfile
@@ -146,7 +147,8 @@ class Input:
         if head.startswith(b"\xd0\xcf\x11\xe0"):
             raise FileError(f"{self.name} {_SPREADSHEET}")
         start = "".join(head.decode(self.encoding, "replace").split())
-        return "json" if start.startswith(("{", "[{", "[]", "[[")) or start == "[" else "csv"
+        named_json = re.search(r"\.(json|jsonl|ndjson)(\.(gz|bz2|xz|zip|zst))?$", self.name.lower())
+        return "json" if named_json or start.startswith(("{", "[{", "[]", "[[")) else "csv"
 
     @contextmanager
     def _explained(self) -> Iterator[None]:

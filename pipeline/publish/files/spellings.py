@@ -95,7 +95,7 @@ class Numbers:
             [mark] = readings
         if mark is None:
             raise Ambiguous(
-                f"{shown(text)} could be {readings['point']} or {readings['comma']}. "
+                f"{shown(text)} could be {float(readings['point']):g} or {float(readings['comma']):g}. "
                 "Give --decimal-mark point or --decimal-mark comma"
             )
         if mark not in readings:

@@ -1,6 +1,7 @@
 """From a file's values, which may be text or already typed, to the fields of a row."""
 
 import base64
+import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from datetime import time
@@ -21,6 +22,7 @@ Convert = Callable[[Any], Any]
 _NULLS = frozenset({"", "null", "none", "nil", "na", "n/a", "#n/a", "<na>", "nan", "nat", "\\n", "-"})
 _BOOLEANS = dict.fromkeys(("true", "t", "yes", "y", "1"), True)
 _BOOLEANS |= dict.fromkeys(("false", "f", "no", "n", "0"), False)
+_log = logging.getLogger("pipeline.publish")
 _NOT_FINITE = frozenset({"nan", "inf", "infinity"})
 
 
@@ -34,6 +36,8 @@ class RowMaker:
         self._nested = nested
         self._from_table = reader.is_table and not nested
         self._defaulted = {field.name for field in msgspec.structs.fields(type.cls) if not field.required}
+        self._optional = self._defaulted | {name for name, field in type.fields.items() if field.nullable}
+        self._ignored: set[str] = set()
         self._converters = {name: self._converter(field, name) for name, field in type.fields.items()}
         self._by_plain_name = {plain_name(name): name for name in ("op", *type.fields)}
         self._layouts: dict[tuple[str, ...], dict[str, str]] = {}
@@ -71,7 +75,8 @@ class RowMaker:
             if value is None and not self._type.fields[name].nullable:
                 if name in self._defaulted:
                     continue
-                raise BadValue("it is empty, but the field needs a value", column)
+                found = "it is empty" if values[column] in ("", None) else f"it is {shown(values[column])}"
+                raise BadValue(f"{found}, but the field needs a value", column)
             if self._from_table and value == "" and name in self._type.primary_key:
                 raise BadValue("it is empty, but it is part of the primary key", column)
             made[name] = value
@@ -89,13 +94,20 @@ class RowMaker:
         # A data frame's index has no name, and an Open Data Fabric export has columns of its own.
         harmless = {"", "Unnamed: 0", "__index_level_0__"}
         harmless |= {"offset", "system_time", "event_time"} if "op" in layout else set()
+        # Beside a field that may be left out and is, an unknown column is likely its misspelling.
+        suspect = self._nested or not self._optional <= layout.keys()
         for name in extra:
-            if name not in harmless and not self._options.ignore_extra_columns:
+            if name in harmless or self._options.ignore_extra_columns:
+                continue
+            if suspect:
                 raise BadValue(
                     f"{self._type.name} has no such field. {suggest(str(name), self._type.fields)} "
                     "To leave the column out, give --ignore-extra-columns",
                     str(name)[:60],
                 )
+            if name not in self._ignored and len(self._ignored) < 20:
+                self._ignored.add(name)
+                _log.warning("Leaving out column %s: %s has no such field.", shown(name), self._type.name)
         return layout
 
     def _converter(self, field: FieldType, name: str) -> Convert:
