@@ -265,6 +265,7 @@ BAD = {
     "damaged or cut short": SAVED["gzip"][:-9],
     "as Avro at row": SAVED["Avro"][:-20],
     "is a spreadsheet": zipped(**{"xl/workbook.xml": ""}),
+    "packed in an unusual way": SAVED["zip"].replace(b"PK\1\2\x14\3\x14", b"PK\1\2\x14\3\x75"),
     "holds 2 files": zipped(a=CLEAN, b=CLEAN),
 }
 

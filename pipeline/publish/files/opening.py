@@ -65,7 +65,7 @@ class Input:
             elif magic.startswith(b"\xfd7zXZ\0"):
                 stream = lzma.open(stream)  # noqa: SIM115
             elif magic.startswith(b"PK\3\4"):
-                stream = self._only_member(stack.enter_context(zipfile.ZipFile(stream)))
+                stream = self._only_member(stream, stack)
             yield stack.enter_context(stream)
 
     @contextmanager
@@ -114,7 +114,12 @@ class Input:
         copy.flush()
         self._path = copy.name
 
-    def _only_member(self, archive: zipfile.ZipFile) -> IO[bytes]:
+    def _only_member(self, stream: IO[bytes], stack: ExitStack) -> IO[bytes]:
+        unusual = FileError(f"{self.name} is encrypted, damaged, or packed in an unusual way. Unpack it.")
+        try:
+            archive = stack.enter_context(zipfile.ZipFile(stream))
+        except RuntimeError:
+            raise unusual from None
         names = [n for n in archive.namelist() if not n.endswith("/") and not n.startswith("__MACOSX/")]
         if "xl/workbook.xml" in names or "content.xml" in names:
             raise FileError(f"{self.name} {_SPREADSHEET}")
@@ -123,7 +128,7 @@ class Input:
         try:
             return archive.open(names[0])
         except RuntimeError:
-            raise FileError(f"{self.name} is encrypted, or packed in an unusual way. Unpack it.") from None
+            raise unusual from None
 
     def _encoding(self, head: bytes) -> str:
         if marked := next((encoding for mark, encoding in _MARKS if head.startswith(mark)), None):
