@@ -209,7 +209,7 @@ class SnapshotMerger(UpsertMerger):
         return gone
 
     def _absent(self) -> list[tuple[bytes, bytes]]:
-        """The stored rows that the snapshot did not hold. Both tables are in key order, so walk them together."""
+        """The stored rows that the snapshot did not hold. Both tables are sorted, so walk them together."""
         marks = self._store.scan(tables.SNAPSHOT_SEEN, tables.LEDGER)
         seen = (tables.ROWS + key[1:] for key, serial in marks if serial == self._serial)
         head = next(seen, None)

@@ -10,7 +10,7 @@ MAX_INTERNAL_BYTES = 8 << 20
 
 
 class Message(Protocol):
-    """The part of confluent-kafka's Message that tasks use. Wrapping each would cost more than decoding it."""
+    """The part of confluent-kafka's Message that tasks use. Wrapping each would cost more than decoding."""
 
     def key(self) -> bytes | None: ...
 

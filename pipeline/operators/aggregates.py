@@ -1,4 +1,4 @@
-"""The built-in aggregates. As in SQL, nulls are left out, and with no values a count is 0 and the rest null."""
+"""The built-in aggregates. As in SQL, nulls are left out; with no values a count is 0, the rest null."""
 
 import math
 from abc import ABC, abstractmethod

@@ -80,7 +80,8 @@ class Context:
             raise PartitionHalted(
                 first,
                 f"step {step!r} failed {length + 1} times running, which looks like a bad deploy. The last "
-                f"error was {error}. Mend it and restart, or raise --max-failures to make these dead letters.",
+                f"error was {error}. Mend it and restart, or raise --max-failures to make these dead "
+                "letters.",
             )
         if not self.redriving:
             self._runs[step] = length + 1, first

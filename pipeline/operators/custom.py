@@ -1,4 +1,4 @@
-"""The user's own aggregates. They say what to accumulate, never how to undo it, so they cannot undo it wrongly."""
+"""The user's own aggregates. They say what to accumulate, never how to undo it, so no undoing is wrong."""
 
 from abc import abstractmethod
 from collections.abc import Iterator
@@ -89,7 +89,7 @@ class ValuesAggregate(_Custom):
 
     @abstractmethod
     def result(self, values: Iterator[tuple[Any, int]]) -> Any:
-        """The column's value, from each distinct value and its count, in ascending order and without nulls."""
+        """The column's value, from each distinct value and its count, ascending and without nulls."""
 
     def _bind(self, layout: Layout) -> Column:
         values = layout.values_of(self.field, self)

@@ -42,7 +42,7 @@ class ExactDecimal(Exact):
 
 
 class ExactFloat(Exact):
-    """A float is a whole multiple of 2**-1074. Infinities and NaN are counted in bits above any finite sum."""
+    """A float is a whole multiple of 2**-1074. Infinities and NaN are counted in bits above any sum."""
 
     _unit = 1 << 1074
     _INFINITY, _MINUS_INFINITY, _NAN = 2200, 2264, 2328

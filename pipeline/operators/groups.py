@@ -84,7 +84,7 @@ class Groups:
         return Group(start, [0] * self._width, summaries, VALUES + identity if summaries else b"")
 
     def apply(self, deltas: dict[tuple[bytes, int], Delta]) -> dict[bytes, Group]:
-        """Add deltas, given by key and pane. Returns the groups touched, by slot, for the caller to `save`."""
+        """Add deltas, given by key and pane. Returns the groups touched, by slot, for `save`."""
         prefixes: dict[int, list[tuple[bytes, int]]] = {}
         by_slot: dict[tuple[bytes, int], Delta] = {}
         for (key, pane), delta in deltas.items():

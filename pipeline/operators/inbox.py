@@ -44,8 +44,8 @@ class Inbox(Step):
             if parcel is None or parcel.format != FORMAT:
                 raise PartitionHalted(
                     self.context.origin(index),
-                    f"the record is not a parcel of format {FORMAT}. Either a newer release wrote it (upgrade "
-                    "this worker), or something else is writing to this internal topic.",
+                    f"the record is not a parcel of format {FORMAT}. Either a newer release wrote it "
+                    "(upgrade this worker), or something else is writing to this internal topic.",
                 )
             self._head.receive(parcel, index)
             if parcel.mark is not None:
@@ -80,7 +80,7 @@ class Inbox(Step):
         return Progress(note.watermark, note.horizon, not active)
 
     def _drift(self) -> int:
-        """With every source idle, the watermark keeps pace with the wall clock while this task is caught up."""
+        """With every source idle, the watermark follows the wall clock while this task is caught up."""
         now, watermark = self.context.now, self._note.watermark
         if self._drifted_at is None or not self.context.caught_up or now < self._drifted_at:
             self._drifted_at = now

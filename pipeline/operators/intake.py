@@ -163,7 +163,7 @@ class Intake(Step):
         note.clock = context.clock = max(note.clock, max(times))
 
     def _write_letters(self) -> None:
-        """In log order, so that runs of failures are counted rightly, and a later change overtakes a letter."""
+        """In log order, so that runs of failures count rightly, and a later change overtakes a letter."""
         context, keys, refused = self.context, self._arrivals.keys, self._refused
         watching = not context.redriving and context.mailbox.watched(self.name)
         for index, message in enumerate(context.messages if refused or watching else ()):

@@ -1,4 +1,4 @@
-"""limit_lateness. Each half is judged against its own partition's clock, so a replay gives the same verdicts."""
+"""limit_lateness. Each half is judged against its own partition's clock, so a replay judges alike."""
 
 from operator import attrgetter
 

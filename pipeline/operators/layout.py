@@ -3,7 +3,7 @@
 - a term: one integer a row, summed. Term 0 is the row's weight, so its total is the group's row count.
 - a multiset: one value a row, counted. Each distinct value is a small entry of its own in the store.
 
-Aggregates ask the layout for the terms and multisets that they need, and share those that they have in common.
+Aggregates ask the layout for the terms and multisets that they need, and share the common ones.
 """
 
 from collections.abc import Callable, Hashable, Iterator

@@ -12,6 +12,7 @@ import msgspec
 from pipeline.changelog.messages import MAX_ROW_BYTES
 from pipeline.changelog.tables import OPEN_LETTERS
 from pipeline.operators.letters import DeadLetter
+from pipeline.records.types import record_type
 from pipeline.state.store import Store
 
 
@@ -37,7 +38,7 @@ class Mailbox:
         self._watched.setdefault(step, {}).setdefault(key, []).append(id)
 
     def _put(self, id: str, entry: _Entry | None) -> None:
-        self._store.put(OPEN_LETTERS + id.encode(), entry and msgspec.msgpack.encode(entry))
+        self._store.put(OPEN_LETTERS + id.encode(), None if entry is None else msgspec.msgpack.encode(entry))
 
     def post(self, *, step: str, watch: bytes | None = None, **fields: Any) -> None:
         """Write a letter. A later change to the key `watch`, at this step, will bar its redrive."""
@@ -78,5 +79,7 @@ class Mailbox:
         elif entry.watched is not None and not refusal:
             self.overtake(entry.step, entry.watched, by=letter.id)
         status = "refused" if refusal else "redriven"
-        self.letters.append(msgspec.structs.replace(letter, status=status, note=refusal))
+        fields = record_type(DeadLetter).as_dict(letter)
+        fields.update(status=status, note=refusal)
+        self.letters.append(DeadLetter(**fields))
         return not refusal

@@ -29,7 +29,7 @@ LONGEST_KEPT = 65_536
 
 
 class EventTime(NamedTuple):
-    """Where a row's time is. A window's row has the window's last instant: `window_end` less a microsecond."""
+    """Where a row's time is. A window's row has the window's last instant: just before `window_end`."""
 
     field: str
     less: int = 0
@@ -144,7 +144,7 @@ class _Note(msgspec.Struct, array_like=True):
 
 
 class PartialSender(Sender):
-    """Sends partials. A row whose window may have been freed goes whole, so that it can be reported as late."""
+    """Sends partials. A row whose window may have been freed goes whole, to be reported if it is late."""
 
     def __init__(
         self, name: str, context: Context, destination: Destination, grouping: Grouping, frees: bool

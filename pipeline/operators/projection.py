@@ -23,7 +23,7 @@ FORMAT = b"\x01"
 
 
 class NetByKey(Step):
-    """Collapses a commit's changes to each key into one. Its input must retract a key's row before replacing it."""
+    """Collapses a commit's changes to each key into one. Its input must retract a row, then replace it."""
 
     def __init__(self, name: str, context: Context, type: RecordType, key: Key) -> None:
         super().__init__(name, context)

@@ -120,7 +120,7 @@ class Sender(Step):
 
 
 def cut(items: list[T], size: Callable[[T], int], key: Callable[[T], object]) -> Iterator[list[T]]:
-    """Cut items into parcel loads, if possible between keys, so that a correction's halves arrive together."""
+    """Cut items into parcel loads, if possible between keys, so a correction's halves arrive together."""
     load: list[T] = []
     total = 0
     for item in items:

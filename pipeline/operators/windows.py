@@ -96,7 +96,7 @@ class Calendar:
 
 
 class Session:
-    """A run of rows with no pause of `gap` or longer. It starts at its first row and ends `gap` after its last."""
+    """A run of rows with no pause of `gap` or longer. It lasts from its first row to `gap` past its last."""
 
     def __init__(self, gap: Duration) -> None:
         self._gap = duration_micros(gap, "The session's gap")

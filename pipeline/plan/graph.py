@@ -37,7 +37,7 @@ class Graph:
         return node
 
     def name_after(self, input: Node, kind: str) -> str:
-        """A stateless step is named by its path from the nearest named one, such as `source.orders/filter`."""
+        """A stateless step is named by its path from the nearest named one, as in `source.orders/filter`."""
         name, number = f"{input.name}/{kind}", 1
         while name in self.nodes:
             number += 1

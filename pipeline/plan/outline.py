@@ -18,8 +18,8 @@ from pipeline.plan.planner import Plan
 from pipeline.records.types import RecordType
 
 REBUILD = (
-    "To backfill from the sources, raise the topology's version, as in Topology({name!r}, version={version}), "
-    "and give its projections new tables or drop the old ones."
+    "To backfill from the sources, raise the topology's version, as in "
+    "Topology({name!r}, version={version}), and give its projections new tables or drop the old ones."
 )
 
 

@@ -116,8 +116,8 @@ class Stream(Generic[T]):
         for head in nodes.heads_of(self._node):
             if not isinstance(head, nodes.SourceNode):
                 raise DefinitionError(
-                    f"`limit_lateness` judges by a source partition's clock, so it cannot follow {head.name!r}. "
-                    "Put it right after the source."
+                    f"`limit_lateness` judges by a source partition's clock, so it cannot follow "
+                    f"{head.name!r}. Put it right after the source."
                 )
         require_time(self._shape, "`limit_lateness`", clocked=True)
         name = self._graph.name_after(self._node, "limit_lateness")
@@ -189,7 +189,7 @@ class Stream(Generic[T]):
     ) -> "Stream[Any]":
         """Each pair of rows whose `on` fields are equal and not null. `on` maps our fields to `other`'s.
 
-        A joined row has our fields and our time, then `other`'s remaining fields with `prefix` before each name.
+        A joined row has our fields and our time, then `other`'s remaining fields, each named with `prefix`.
         """
         check_name(name, "a join")
         peer = self._peer(other, "join")
@@ -215,7 +215,7 @@ class Stream(Generic[T]):
         self._graph.add(node, f"a projection named {name!r}. Give each its own name.")
 
     def to_topic(self, topic: str, *, compacted: bool = False) -> None:
-        """Publish the stream's changes. With `compacted`, publish the latest row a key, and null once it is gone."""
+        """Publish the stream's changes. With `compacted`, the latest row a key, and null once it is gone."""
         check_name(topic, "a topic", dots=True)
         shape, key = self._shape, self._shape.type.primary_key
         if compacted and not key:

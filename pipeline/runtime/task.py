@@ -61,7 +61,7 @@ class Commit:
 
 
 class Task:
-    """`halt`, from an earlier life of this task, is where it must stop. `start` is its first position ever."""
+    """`halt`, from an earlier life of this task, is where it must stop. `start` is its first position."""
 
     def __init__(
         self,
@@ -156,7 +156,7 @@ class Task:
         reached: dict[Step, Progress] = {}
         for wired in self._steps.values():
             inputs = [reached[input] for input in wired.inputs] or [Progress()]
-            given = Progress(*map(min, zip(*inputs, strict=True)))  # type: ignore[arg-type]
+            given = Progress(*map(min, zip(*inputs, strict=True)))
             reached[wired.step] = wired.step.flush(given)
         horizon = max(progress.horizon for progress in reached.values())
         return reached[self._entry]._replace(horizon=horizon)

@@ -39,7 +39,7 @@ class Receipt:
 class Driver(Publishing[Receipt]):
     """Runs a topology's real tasks over a log in memory. It has all the methods of a `Publisher`.
 
-    Published records wait until a result is asked for. Then all of them are processed, and committed together.
+    Published records wait until a result is asked for. Then all are processed, and committed together.
     `now` is the wall clock, which is also Kafka's; it stands still until `advance` moves it.
     """
 
@@ -106,7 +106,7 @@ class Driver(Publishing[Receipt]):
         self._machine.advance(duration_micros(duration, "The time to advance", zero=True))
 
     def crash(self) -> None:
-        """Kill the worker while it has read what is pending and not committed it, and delete its local state."""
+        """Kill the worker once it has read what is pending, before it commits, and delete its local state."""
         for task in list(self._machine.tasks.values()):
             self._machine.feed(task)
         self._machine.restart()
@@ -136,7 +136,7 @@ class Driver(Publishing[Receipt]):
         return [type.as_dict(row) for row in RowCodec(type).unpack_many(packed)]
 
     def changes(self, name: str) -> list[Change]:
-        """Every change so far to a projection or an output topic, as (before, after). Each key's are in order."""
+        """Each change so far to a projection or an output topic, as (before, after). A key's are in order."""
         type, history = self._history(name)
         unpack = RowCodec(type).unpack
         return [

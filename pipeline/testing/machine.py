@@ -1,4 +1,4 @@
-"""A worker with no threads and no I/O: the real tasks, over a log in memory and a clock that is set by hand."""
+"""A worker with no threads and no I/O: the real tasks, over a log in memory and a clock set by hand."""
 
 import warnings
 
