@@ -24,6 +24,10 @@ class BrokerError(PipelineError):
     """Kafka could not be reached, or refused a request."""
 
 
+class StopTimedOut(PipelineError):
+    """Threads are still stuck in calls to a server, so the process must exit without waiting for them."""
+
+
 def suggest(wrong: str, known: Iterable[str]) -> str:
     """The end of a message about an unknown name: the nearest known one, or else all of them."""
     names = list(known)

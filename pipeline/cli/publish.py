@@ -3,10 +3,10 @@
 from typing import Annotated, Any
 
 import typer
-from pipeline.cli.loading import load_topology
-from pipeline.cli.options import with_settings
 
 from pipeline.changelog.merge import Append, Changelog, Ledger, Snapshot
+from pipeline.cli.loading import load_topology
+from pipeline.cli.options import with_settings
 from pipeline.errors import DefinitionError
 from pipeline.publish.files import FileError, ReadOptions, publish_file
 from pipeline.publish.files.options import DateOrder, DecimalMark, DefaultOp, EpochUnit, Format

@@ -13,6 +13,7 @@ from typing import Any, Generic, TypeVar
 from pipeline.durations import Duration, duration_micros, to_micros
 from pipeline.errors import RowError
 from pipeline.publish.errors import PublishError
+from pipeline.records.changes import CONTROL_TYPE
 from pipeline.records.keys import Placement
 from pipeline.records.types import RecordType, derive, record_type
 from pipeline.records.wire import ChangeEncoder, CommandEncoder, Delivery, Op, new_id
@@ -24,7 +25,7 @@ Messages = list[tuple[int, bytes | None, bytes]]
 Place = Callable[[int], Messages]
 """The records of one call, given the topic's number of partitions."""
 
-CONTROL = derive("pipeline.Control", {})
+CONTROL = derive(CONTROL_TYPE, {})
 """The type in the envelope of a control, when the publisher knows no row type for the topic."""
 SNAPSHOT_ROWS = "pipeline.rows"
 """The tag on a snapshot's end that counts its rows."""

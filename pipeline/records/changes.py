@@ -36,6 +36,9 @@ _CARRIES: dict[int, tuple[str, ...]] = {
     Op.UPSERT: ("after",),
     Op.DELETE: ("key",),
 }
+CONTROL_TYPE = "pipeline.Control"
+"""The type in a control's envelope when its publisher knows no row type. Every reader accepts it."""
+
 _ABSENT, _PRESENT = b"\0", b"\2"
 
 
@@ -183,9 +186,10 @@ class ChangeDecoder:
     def _read(self, value: bytes, index: int, changes: Changes, ids: bool) -> None:
         cursor = Cursor(value)
         frame = read_frame(cursor)
-        if (name := cursor.string()) != self.record_type.name:
+        name, version = cursor.string(), cursor.long()
+        if name not in (self.record_type.name, CONTROL_TYPE):
             raise DecodeError(f"it is of another type, {name[:100]!r}")
-        reader = self._versions.reader(frame, cursor.long())
+        reader = None if name == CONTROL_TYPE else self._versions.reader(frame, version)
         raw_id, event_time = cursor.blob(), cursor.long()
         cursor.long()
         cursor.blob()
@@ -193,9 +197,11 @@ class ChangeDecoder:
             cursor.blob()
             cursor.blob()
         op = cursor.choice(len(Op), "op")
+        if reader is None and op in _CARRIES:
+            raise DecodeError(f"only a control can be of the type {CONTROL_TYPE}")
         halves = [None, None]
         for half in (0, 1):
-            if cursor.present():
+            if cursor.present() and reader is not None:
                 halves[half], cursor.position = reader.read(value, cursor.position)
         key = cursor.blob() if cursor.present() else None
         cursor.finish()

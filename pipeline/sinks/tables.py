@@ -19,7 +19,7 @@ def sink_of(projection: Projection, settings: Settings) -> Sink:
 
 
 def is_private(projection: Projection, settings: Settings) -> bool:
-    """Whether the sink is the default one in the state folder, which is ours to rebuild like any local state."""
+    """Whether the sink is the default one in the state folder, ours to rebuild like any local state."""
     return not (projection.node.sink or settings.sink)
 
 

@@ -26,12 +26,19 @@ _PASSING = _SILENT | _codes(
     "OFFSET_NOT_AVAILABLE UNSTABLE_OFFSET_COMMIT THROTTLING_QUOTA_EXCEEDED"
 )
 _REFUSED = _codes("_AUTHENTICATION _SSL SASL_AUTHENTICATION_FAILED")
-_FORBIDDEN = _codes("TOPIC_AUTHORIZATION_FAILED GROUP_AUTHORIZATION_FAILED CLUSTER_AUTHORIZATION_FAILED")
+_FORBIDDEN = _codes(
+    "TOPIC_AUTHORIZATION_FAILED GROUP_AUTHORIZATION_FAILED CLUSTER_AUTHORIZATION_FAILED "
+    "TRANSACTIONAL_ID_AUTHORIZATION_FAILED"
+)
 
 
 def is_passing(error: KafkaError) -> bool:
     """Whether the same request may succeed if it is made again."""
     return error.code() in _PASSING or error.retriable()
+
+
+def is_forbidden(error: KafkaError) -> bool:
+    return error.code() in _FORBIDDEN
 
 
 def open_client(kind: Callable[[dict[str, Any]], Client], config: dict[str, Any]) -> Client:

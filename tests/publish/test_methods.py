@@ -127,7 +127,6 @@ def test_a_control_can_be_told_the_topics_type():
     assert [op for op, _, _ in out.changes(Item)] == ["snapshot_begin", "snapshot_end", "watermark"]
 
 
-@pytest.mark.xfail(strict=True, reason="ChangeDecoder refuses controls of the type pipeline.Control")
 def test_a_control_needs_no_row_type():
     out = Recorder()
     out.snapshot("t", [])

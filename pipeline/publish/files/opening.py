@@ -170,5 +170,7 @@ def import_pyarrow(name: str) -> Any:
     try:
         import_module("pyarrow.parquet")
     except ImportError:
-        raise FileError(f"Reading {name} needs pyarrow. Install it with `pip install pyarrow`.") from None
+        raise FileError(
+            f"Reading {name} needs pyarrow. Run: pip install 'changelog-pipeline[parquet]'"
+        ) from None
     return import_module("pyarrow")

@@ -1,0 +1,44 @@
+"""The `pipeline` command."""
+
+import os
+import sys
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from pipeline.cli import dev, plan, publish, query, run
+from pipeline.errors import PipelineError, StopTimedOut
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+app.command()(dev.dev)
+app.command()(publish.publish)
+app.command()(run.run)
+app.command()(query.query)
+app.command()(plan.plan)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(version("changelog-pipeline"))
+        raise typer.Exit
+
+
+@app.callback()
+def _pipeline(
+    version: Annotated[
+        bool, typer.Option("--version", help="Show the version.", callback=_show_version, is_eager=True)
+    ] = False,
+) -> None:
+    """Stream processing on Kafka whose results correct themselves."""
+
+
+def main() -> None:
+    try:
+        app(prog_name="pipeline")
+    except PipelineError as error:
+        print(f"error: {error}", file=sys.stderr, flush=True)
+        if isinstance(error, StopTimedOut):
+            os._exit(1)
+        sys.exit(1)

@@ -1,0 +1,140 @@
+"""Rows, progress and logs. Results go to standard output, and all else to standard error."""
+
+import base64
+import csv
+import json
+import logging
+import math
+import re
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from datetime import date, datetime
+from datetime import time as time_of_day
+from decimal import Decimal
+from enum import Enum
+from itertools import islice
+from typing import Any, Literal, TypeAlias
+from uuid import UUID
+
+from rich.cells import cell_len
+from rich.console import Console
+
+Format: TypeAlias = Literal["table", "json", "csv"]
+
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
+_SIZED_BY = 1_000
+
+
+def plain(value: Any) -> Any:
+    """A value as JSON can hold it."""
+    match value:
+        case datetime():
+            return value.isoformat().replace("+00:00", "Z")
+        case date() | time_of_day():
+            return value.isoformat()
+        case Decimal():
+            return f"{value:f}"
+        case UUID():
+            return str(value)
+        case Enum():
+            return value.value
+        case bytes():
+            return base64.b64encode(value).decode()
+        case float() if not math.isfinite(value):
+            return json.dumps(value)
+        case list():
+            return [plain(item) for item in value]
+        case dict():
+            return {key: plain(item) for key, item in value.items()}
+    return value
+
+
+def _text(value: Any) -> str:
+    value = plain(value)
+    return value if isinstance(value, str) else "" if value is None else json.dumps(value, ensure_ascii=False)
+
+
+def printable(text: str) -> str:
+    """Text that cannot move a terminal's cursor or change its colours."""
+    return _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
+
+
+def _csv_cell(value: Any) -> str:
+    # A spreadsheet would run such text as a formula.
+    formula = isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r"))
+    return "'" + value if formula else _text(value)
+
+
+def _table_cell(value: Any) -> str:
+    return f"{value:.6g}" if isinstance(value, float) and 1e-4 < abs(value) < 1e5 else printable(_text(value))
+
+
+def print_rows(columns: Sequence[str], rows: Iterable[dict[str, Any]], format: Format = "table") -> None:
+    """Streams, so a projection of any size can be printed. A table's columns are sized by its first rows."""
+    rows = iter(rows)
+    head = list(islice(rows, _SIZED_BY))
+    everything = (row for part in (head, rows) for row in part)
+    if format == "json":
+        print("[", end="")
+        for number, row in enumerate(everything):
+            print(",\n " if number else "", json.dumps(plain(row)), sep="", end="")
+        print("]")
+    elif format == "csv":
+        writer = csv.writer(sys.stdout, lineterminator="\n")
+        writer.writerow(columns)
+        writer.writerows([_csv_cell(row[column]) for column in columns] for row in everything)
+    else:
+        widths = [min(max(map(cell_len, [c, *(_table_cell(row[c]) for row in head)])), 80) for c in columns]
+        numeric = [any(isinstance(row[c], int | float | Decimal) for row in head) for c in columns]
+
+        def line(cells: Iterable[str]) -> None:
+            padded = (
+                (cell, " " * (width - cell_len(cell))) for cell, width in zip(cells, widths, strict=True)
+            )
+            aligned = (
+                pad + cell if right else cell + pad
+                for (cell, pad), right in zip(padded, numeric, strict=True)
+            )
+            print("  ".join(aligned).rstrip())
+
+        line(columns)
+        line("-" * width for width in widths)
+        for row in everything:
+            line(_table_cell(row[column]) for column in columns)
+
+
+class _Stderr(logging.Handler):
+    """Looks `sys.stderr` up for each line, so that lines appear above a progress bar."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        print(self.format(record), file=sys.stderr, flush=True)
+
+
+def start_logging(level: int = logging.INFO) -> None:
+    format = "%(asctime)s %(levelname)s %(message)s"
+    logging.basicConfig(level=logging.WARNING, format=format, handlers=[_Stderr()], force=True)
+    logging.getLogger("pipeline").setLevel(level)
+
+
+@contextmanager
+def progress() -> Iterator[Callable[[str, int, int], None]]:
+    """A function to report (what, done, total) to: a bar on a terminal, else a line every ten seconds."""
+    from rich.progress import MofNCompleteColumn, Progress
+
+    console, said_at = Console(stderr=True), time.monotonic()
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    with Progress(
+        *columns, console=console, transient=True, disable=not console.is_terminal, redirect_stdout=False
+    ) as bar:
+        task = bar.add_task("", total=None, visible=False)
+
+        def report(what: str, done: int, total: int) -> None:
+            nonlocal said_at
+            bar.update(task, description=what, completed=done, total=total or None, visible=True)
+            if not console.is_terminal and time.monotonic() - said_at >= 10:
+                said_at = time.monotonic()
+                print(f"{what}: {done:,} of {total:,}", file=sys.stderr, flush=True)
+
+        yield report

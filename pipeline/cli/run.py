@@ -1,0 +1,51 @@
+"""`pipeline run`: a worker, or the same steps in process."""
+
+import logging
+from typing import Annotated
+
+import typer
+
+from pipeline.cli.loading import load_topology
+from pipeline.cli.options import TopologyArgument, with_settings
+from pipeline.cli.output import progress, start_logging
+from pipeline.errors import SettingsError
+from pipeline.plan.planner import Plan
+from pipeline.settings import Settings
+
+
+@with_settings
+def run(
+    topology: TopologyArgument,
+    settings: Settings,
+    until_caught_up: Annotated[
+        bool,
+        typer.Option("--until-caught-up", help="Exit once the input present now has reached every output."),
+    ] = False,
+    input: Annotated[
+        list[str] | None,
+        typer.Option(metavar="SOURCE=FILE", help="Run in process on files, with no Kafka. Can be repeated."),
+    ] = None,
+    verbose: Annotated[
+        bool, typer.Option("--verbose", "-v", help="Also log what the Kafka client says.")
+    ] = False,
+) -> None:
+    """Run a worker. Start more, here or elsewhere, to share the work."""
+    start_logging(logging.DEBUG if verbose else logging.INFO)
+    loaded = load_topology(topology)
+    if input:
+        from pipeline.cli.in_process import run_in_process
+
+        pairs = [each.partition("=") for each in input]
+        if not all(source and file for source, _, file in pairs):
+            raise SettingsError("--input takes a source and a file, as in --input flights=feed.csv.")
+        run_in_process(loaded, [(source, file) for source, _, file in pairs], settings)
+        return
+
+    from pipeline.worker.worker import run_worker
+
+    plan = Plan(loaded, settings.prefix)
+    if until_caught_up:
+        with progress() as report:
+            run_worker(plan, settings, report)
+    else:
+        run_worker(plan, settings)

@@ -1,0 +1,104 @@
+"""A partition that this worker holds. It is closed, restoring or running, and can always be closed again."""
+
+import logging
+import time
+
+from pipeline.changelog.messages import Batch
+from pipeline.metrics import Level, Metrics, Tally
+from pipeline.operators.context import PartitionHalted
+from pipeline.plan.planner import Stage
+from pipeline.runtime.deploy import Site
+from pipeline.runtime.engine import wall_clock
+from pipeline.runtime.restore import Restore, open_local
+from pipeline.runtime.slots import Slot
+from pipeline.runtime.task import Task
+from pipeline.state.rocks import RocksBackend
+from pipeline.state.store import StateError, Store
+from pipeline.transport.reader import Reader
+
+_DISK_RETRY = 5.0
+_log = logging.getLogger(__name__)
+
+
+class Holding:
+    def __init__(
+        self, site: Site, slot: Slot, reader: Reader, metrics: Metrics, stage: Stage, number: int
+    ) -> None:
+        self._site, self._reader, self._metrics = site, reader, metrics
+        self.stage, self.number, self.label = stage, number, f"{stage.name}[{number}]"
+        self.input, self.changelog = (stage.topic, number), (stage.changelog, number)
+        self.path = slot.task_path(stage.name, number)
+        self.changelog_id = site.stored.topics[stage.changelog].id
+        self.task: Task | None = None
+        self.restore: Restore | None = None
+        self.halt: PartitionHalted | None = None
+        self.committed: int | None = None  # the input position
+        self._backend: RocksBackend | None = None
+        self._retry_at = 0.0
+
+    @property
+    def can_open(self) -> bool:
+        return self.task is None and self.restore is None and time.monotonic() >= self._retry_at
+
+    def open(self, end: int) -> None:
+        """Start restoring, up to the changelog's `end`."""
+        now = wall_clock()
+        self._close_backend()
+        self._backend = open_local(
+            self.path, self.changelog_id, end, now - self._site.safe_for[self.stage.changelog]
+        )
+        self.restore = Restore(self.label, self._backend, self.changelog_id, end, now)
+        if self.restore.remaining:
+            self._reader.start(self.changelog, self.restore.start or None)
+
+    def apply(self, batch: Batch) -> None:
+        if self.restore is not None:
+            self.restore.apply(batch)
+            self._metrics.add(Tally.RESTORED_RECORDS, self.stage.name, len(batch.messages))
+
+    def run_if_restored(self) -> None:
+        if self.restore is None or self._backend is None:
+            return
+        self.restore.report()
+        self._metrics.set(Level.RESTORE_REMAINING, self.stage.name, self.number, self.restore.remaining)
+        if self.restore.remaining:
+            return
+        self._reader.stop([self.changelog])
+        site, store = self._site, Store(self._backend, 0)
+        start = site.stored.starts[self.stage.topic][self.number] if self.stage.is_source else 0
+        self.task = Task(
+            site.deployment, self.stage, self.number, store, wall_clock(), start=start, halt=self.halt
+        )
+        self.restore = None
+        if not self.task.halted:
+            self._reader.start(self.input, self.task.position)
+
+    def drop(self) -> None:
+        """Forget all that is not committed. The next `open` goes on from the changelog."""
+        self._reader.stop([self.input, self.changelog])
+        self.task = self.restore = None
+
+    def stop_at(self, halt: PartitionHalted) -> None:
+        """Do the work before the halt again, commit it, and go no further."""
+        _log.error("%s", halt)
+        self.halt = halt.with_traceback(None)
+        self.drop()
+
+    def lose_state(self, error: StateError) -> None:
+        self.close()
+        if error.damaged:
+            _log.warning("%s. Restoring %s from nothing.", error, self.label)
+            RocksBackend.wipe(self.path)
+        else:
+            _log.error("%s. Nothing is lost, and %s will be tried again.", error, self.label)
+            self._retry_at = time.monotonic() + _DISK_RETRY
+
+    def _close_backend(self) -> None:
+        if self._backend is not None:
+            self._backend.close()
+            self._backend = None
+
+    def close(self) -> None:
+        self.drop()
+        self._close_backend()
+        self._metrics.forget(self.stage.name, self.number)

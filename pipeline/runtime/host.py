@@ -1,0 +1,193 @@
+"""The only module that knows Faust, which runs the services, agents and web server, and does no Kafka I/O.
+
+Each stage and each sink is an agent that takes whole batches from a channel. The work itself runs on the
+engine's own thread, so the event loop stays free for signals and health checks.
+"""
+
+import asyncio
+import logging
+import signal
+from collections.abc import AsyncIterable, Awaitable, Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import faust
+import mode
+from faust.app.base import BootStrategy
+from mode.utils.queues import FlowControlEvent, ThrowableQueue
+
+from pipeline.changelog.messages import Batch
+from pipeline.errors import StopTimedOut
+from pipeline.runtime.engine import Engine
+
+STOP_SECONDS = 20.0
+_log = logging.getLogger(__name__)
+_FAUST_LOG = logging.getLogger("faust")
+
+
+class Page(NamedTuple):
+    status: int
+    content_type: str
+    body: bytes
+
+
+class _NoKafka(BootStrategy):
+    enable_kafka = False
+
+
+class _App(faust.App):
+    BootStrategy = _NoKafka
+    logger = _FAUST_LOG
+
+
+class _Channel(faust.Channel[Any]):
+    """A stock channel is emptied and suspended whenever the app rebalances, which would lose batches."""
+
+    _own_queue: "ThrowableQueue[Any] | None" = None
+
+    @property
+    def queue(self) -> "ThrowableQueue[Any]":
+        if self._own_queue is None:
+            self._own_queue = ThrowableQueue(flow_control=FlowControlEvent(initially_suspended=False))
+        return self._own_queue
+
+
+@dataclass
+class _Job:
+    batches: list[Batch]
+    done: "asyncio.Future[None]"
+
+
+class _Feeder(mode.Service):
+    """Moves one engine's batches to its agents. Only one round is in flight, which bounds every queue."""
+
+    logger = _FAUST_LOG
+
+    def __init__(self, app: faust.App, engine: Engine, failed: Callable[[Exception], None]) -> None:
+        super().__init__()
+        self._engine, self._failed = engine, failed
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix=engine.name)
+        self._channels = {name: _Channel(app) for name in engine.agents}
+        self._stopping = False
+        self._feeding: asyncio.Task[None] | None = None
+        for name, channel in self._channels.items():
+            app.agent(channel, name=f"{engine.name}.{name}")(self._agent_function())
+
+    def _call(self, function: Callable[..., Any], *args: Any) -> Awaitable[Any]:
+        return asyncio.get_running_loop().run_in_executor(self._thread, function, *args)
+
+    def _agent_function(self) -> Callable[[Any], Awaitable[None]]:
+        async def agent(jobs: AsyncIterable[_Job]) -> None:
+            async for job in jobs:
+                # Faust would restart an agent that raises, and tell no one that its batch was lost.
+                try:
+                    await self._call(self._engine.handle, job.batches)
+                except Exception as error:
+                    job.done.set_exception(error)
+                else:
+                    job.done.set_result(None)
+                job.batches = []
+
+        return agent
+
+    async def on_started(self) -> None:
+        self._feeding = asyncio.create_task(self._feed())
+
+    async def _feed(self) -> None:
+        clean = False
+        try:
+            # What is put on a channel before its agent has subscribed is dropped.
+            while not all(channel.subscriber_count for channel in self._channels.values()):
+                await asyncio.sleep(0.005)
+            while not self._stopping:
+                for name, batches in (await self._call(self._engine.poll)).items():
+                    job = _Job(batches, asyncio.get_running_loop().create_future())
+                    await self._channels[name].put(job)  # type: ignore[arg-type]
+                    await job.done
+                await self._call(self._engine.settle)
+            clean = True
+        except Exception as error:
+            self._failed(error)
+        try:
+            await self._call(self._engine.close, clean)
+        except Exception as error:
+            self._failed(error)
+
+    async def drain(self) -> None:
+        self._stopping = True
+        if self._feeding is not None:
+            await asyncio.shield(self._feeding)
+
+    async def on_stop(self) -> None:
+        await self.drain()
+        self._thread.shutdown(wait=False)
+
+
+class Host:
+    """Runs engines until a signal, a failure or a call to `stop`."""
+
+    def __init__(
+        self,
+        name: str,
+        folder: Path,
+        engines: Sequence[Engine],
+        port: int,
+        pages: Mapping[str, Callable[[], Page]],
+    ) -> None:
+        self._name, self._folder, self._engines, self._port, self._pages = name, folder, engines, port, pages
+        self._loop = asyncio.new_event_loop()
+        self._stop = asyncio.Event()
+        self._failure: Exception | None = None
+
+    def stop(self, failure: Exception | None = None) -> None:
+        """Safe from any thread. `run` raises the first failure."""
+        self._failure = self._failure or failure
+        if not self._loop.is_closed():
+            self._loop.call_soon_threadsafe(self._stop.set)
+
+    def run(self) -> None:
+        """Call it on the main thread."""
+        asyncio.set_event_loop(self._loop)
+        self._loop.run_until_complete(self._serve())
+        if self._failure is not None:
+            raise self._failure
+
+    def _page(self, app: faust.App, path: str, render: Callable[[], Page]) -> None:
+        async def get(view: Any, request: Any) -> Any:
+            status, content_type, body = render()
+            return view.bytes(body, status=status, headers={"Content-Type": content_type})
+
+        app.page(path, name=path)(get)
+
+    async def _serve(self) -> None:
+        for number in signal.SIGINT, signal.SIGTERM:
+            self._loop.add_signal_handler(number, self.stop)
+        app = _App(
+            self._name,
+            broker="confluent://unused",  # any other scheme imports a driver that Faust would never use
+            datadir=self._folder,
+            loop=self._loop,
+            web_enabled=bool(self._port),
+            web_bind="127.0.0.1",
+            web_port=self._port or 6066,
+        )
+        for path, render in self._pages.items():
+            self._page(app, path, render)
+        feeders = [_Feeder(app, engine, self.stop) for engine in self._engines]
+        await app.start()
+        for feeder in feeders:
+            await app.add_runtime_dependency(feeder)
+        await self._stop.wait()
+        try:
+            async with asyncio.timeout(STOP_SECONDS):
+                await asyncio.gather(*(feeder.drain() for feeder in feeders))
+        except TimeoutError:
+            if self._failure is not None:
+                _log.error("%s", self._failure)
+            raise StopTimedOut(
+                f"Kafka or a sink did not answer within {STOP_SECONDS:.0f} s of the stop. Nothing is lost: "
+                "the next start goes on from the last commit."
+            ) from None
+        await app.stop()

@@ -1,0 +1,68 @@
+"""What a worker does now and then, between commits."""
+
+import logging
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from pipeline.changelog.tables import TASK
+from pipeline.errors import BrokerError
+from pipeline.runtime.deploy import Site
+from pipeline.runtime.holding import Holding
+from pipeline.runtime.slots import Slot
+from pipeline.state.rocks import RocksBackend
+from pipeline.state.store import StateError
+
+EVERY = 15.0
+_KEEP_UNOWNED = 600.0  # in case the task comes back, as it does in a rolling restart
+_REFRESH_EVERY = 3_600.0
+
+_log = logging.getLogger(__name__)
+
+
+class Housekeeping:
+    def __init__(self, site: Site, slot: Slot) -> None:
+        self._site, self._slot = site, slot
+        self._ran_at = self._refreshed_at = time.monotonic()
+        self._purged: dict[tuple[str, int], int] = {}
+        self._unowned_since: dict[Path, float] = {}
+
+    def run(self, holdings: Sequence[Holding]) -> None:
+        now = time.monotonic()
+        if now - self._ran_at < EVERY:
+            return
+        self.check_topics()
+        self.purge(holdings)
+        self._sweep({holding.path for holding in holdings}, now)
+        if now - self._refreshed_at >= _REFRESH_EVERY:
+            self._refreshed_at = now
+            # An empty commit shows that a quiet task's local state is still current.
+            for store in (holding.task.store for holding in holdings if holding.task):
+                with suppress(StateError):
+                    store.put(TASK, store.get(TASK))
+        self._ran_at = time.monotonic()
+
+    def check_topics(self) -> None:
+        """Raises PlanChanged if a topic has been deleted or given more partitions."""
+        with suppress(BrokerError):
+            self._site.check_topics()
+
+    def purge(self, holdings: Sequence[Holding]) -> None:
+        """Shuffle topics never expire, so what has been read and committed is deleted here."""
+        read = {h.input: h.committed for h in holdings if h.committed and not h.stage.is_source}
+        try:
+            self._site.cluster.purge(
+                {at: offset for at, offset in read.items() if self._purged.get(at) != offset}
+            )
+            self._purged = read
+        except BrokerError as error:
+            _log.warning("%s Shuffle topics will grow until they can be purged.", error)
+
+    def _sweep(self, owned: set[Path], now: float) -> None:
+        with suppress(OSError):
+            unowned = (path for path in self._slot.path.iterdir() if path.is_dir() and path not in owned)
+            self._unowned_since = {path: self._unowned_since.get(path, now) for path in unowned}
+        for path, since in self._unowned_since.items():
+            if now - since >= _KEEP_UNOWNED:
+                RocksBackend.wipe(path)

@@ -1,0 +1,308 @@
+"""The transaction loop, which runs all of a worker's tasks. A commit goes in this order:
+
+1. Each task flushes its steps and hands over what it has staged.
+2. One transaction takes the outputs, parcels, dead letters, late halves and state of all of them.
+3. Once all that is in the log, the position of every one of those tasks is added, under the group generation
+   that gave us the tasks. This is what stops a worker that has lost them.
+4. The transaction commits.
+5. Only then is local state written, with the changelog's offset.
+
+If 2, 3 or 4 fails, or its outcome is unknown, every task is dropped and restored from its changelog.
+"""
+
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import chain
+
+import msgspec
+
+from pipeline.changelog.messages import Batch
+from pipeline.changelog.tables import BEGINNING
+from pipeline.durations import SECOND
+from pipeline.errors import BrokerError
+from pipeline.metrics import Level, Metrics, Tally
+from pipeline.operators.context import Origin, PartitionHalted
+from pipeline.operators.letters import DeadLetter
+from pipeline.plan.fingerprint import fingerprint
+from pipeline.plan.outline import rebuild_advice
+from pipeline.runtime.deploy import Site
+from pipeline.runtime.engine import wall_clock
+from pipeline.runtime.holding import Holding
+from pipeline.runtime.housekeeping import Housekeeping
+from pipeline.runtime.reports import REQUEST, decode_reports
+from pipeline.runtime.slots import Slot
+from pipeline.runtime.task import Commit, Task
+from pipeline.runtime.topics import needs
+from pipeline.state.store import Checkpoint, StateError
+from pipeline.transport.cluster import Partition
+from pipeline.transport.membership import Membership
+from pipeline.transport.reader import Reader
+from pipeline.transport.transactions import CommitFailed, Position, StateWrites, Transactions
+
+BATCH_RECORDS = 4_000
+_BACKLOG_INTERVALS = 10
+_MOST_RECORDS = 400_000
+_MOST_BYTES = 64 << 20
+_WARN_OF = (
+    Tally.DEAD_LETTERS,
+    Tally.LATE,
+    Tally.FUTURE_EVENTS,
+    Tally.CLEARED_HORIZONS,
+    Tally.IGNORED_SNAPSHOTS,
+)
+
+_log = logging.getLogger(__name__)
+
+
+class Processor:
+    def __init__(self, site: Site, slot: Slot, metrics: Metrics) -> None:
+        self._site, self._slot, self._metrics = site, slot, metrics
+        plan, settings = site.plan, site.settings
+        self.name, self.agents = "stream", list(plan.stages)
+        self._stages = {stage.topic: stage for stage in plan.stages.values()}
+        # A seat that is taken over keeps its old assignment, so a change of topics must be a new seat.
+        seat = f"{slot.id}-{fingerprint(sorted(self._stages))[:6]}"
+        self._membership = Membership(settings, plan.group, self._stages, seat)
+        self._reader = Reader(settings, plan.group)
+        written = [need.name for need in needs(plan) if need.role != "source"]
+        batch_bytes = min(1_000_000, *(site.deployment.max_bytes[topic] for topic in written))
+        self._transactions = Transactions(settings, plan.worker_prefix + slot.id, written, batch_bytes)
+        self._reader.start((plan.control, 0), None)
+        self._housekeeping = Housekeeping(site, slot)
+        self._holdings: dict[Partition, Holding] = {}
+        self._requests: dict[bytes, DeadLetter] = {}
+        self._committed_at = time.monotonic()
+        self._records = self._bytes = 0
+        self._backlog = False
+        self._trouble = ""
+        self._warned: dict[tuple[Tally, str], float] = {}
+
+    def not_ready(self) -> list[str]:
+        reasons = [self._trouble] if self._trouble else []
+        if self._membership.generation is None:
+            reasons.append("waiting to join the group")
+        for holding in list(self._holdings.values()):
+            if holding.halt is not None or holding.task is None:
+                reasons.append(str(holding.halt or f"restoring {holding.label}"))
+        return reasons
+
+    def first_halt(self) -> PartitionHalted | None:
+        """Of those whose earlier work has been committed. Safe from other threads."""
+        halted = (h for h in list(self._holdings.values()) if h.halt and (h.committed or 0) >= h.halt.offset)
+        return next((holding.halt for holding in halted), None)
+
+    def _running(self) -> list[tuple[Holding, Task]]:
+        return [(holding, holding.task) for holding in self._holdings.values() if holding.task is not None]
+
+    @contextmanager
+    def _contained(self, holding: Holding) -> Iterator[None]:
+        """One task's trouble leaves the others, and their staged work, alone."""
+        try:
+            yield
+        except PartitionHalted as halt:
+            holding.stop_at(halt)
+        except StateError as error:
+            holding.lose_state(error)
+        except BrokerError as error:  # from looking up a schema
+            self._report(error)
+            holding.drop()
+
+    def _report(self, error: Exception) -> None:
+        _log.warning("%s Going back to the last commit.", error)
+        self._trouble = str(error)
+        self._metrics.add(Tally.RECOVERIES, self.name)
+
+    def poll(self) -> dict[str, list[Batch]]:
+        self._follow_group()
+        self._open_tasks()
+        until_commit = self._committed_at + self._site.settings.commit_interval - time.monotonic()
+        busy = any(task.busy for _, task in self._running())
+        wait = 0.05 if self._backlog else 0.002 if busy else min(max(until_commit, 0.005), 0.1)
+        batches = self._reader.read(BATCH_RECORDS, wait)
+        self._backlog = sum(len(batch.messages) for batch in batches) > BATCH_RECORDS // 2
+        changelogs = {holding.changelog: holding for holding in self._holdings.values()}
+        work: dict[str, list[Batch]] = {}
+        for batch in batches:
+            if batch.topic in self._stages:
+                work.setdefault(self._stages[batch.topic].name, []).append(batch)
+            elif holding := changelogs.get((batch.topic, batch.partition)):
+                with self._contained(holding):
+                    holding.apply(batch)
+            else:
+                self._read_requests(batch)
+        while self._reader.out_of_range:
+            self._lose_position(self._reader.out_of_range.pop(), changelogs)
+        return work
+
+    def _follow_group(self) -> None:
+        lost = self._membership.poll()
+        for partition in lost & self._holdings.keys():
+            self._holdings.pop(partition).close()
+        gained = self._membership.owned - self._holdings.keys()
+        for topic, number in gained:
+            if number >= self._site.deployment.partitions[topic]:
+                self._site.check_topics()
+            stage = self._stages[topic]
+            self._holdings[topic, number] = Holding(
+                self._site, self._slot, self._reader, self._metrics, stage, number
+            )
+        if lost or gained:
+            _log.info(
+                "Holding %d tasks (%d gained, %d given up)", len(self._holdings), len(gained), len(lost)
+            )
+
+    def _open_tasks(self) -> None:
+        closed = [holding for holding in self._holdings.values() if holding.can_open]
+        try:
+            if not self._transactions.ready:
+                self._transactions.open()
+        except CommitFailed as error:
+            return self._report(error)
+        try:
+            ends = self._site.cluster.offsets([holding.changelog for holding in closed], "end")
+        except BrokerError as error:
+            self._housekeeping.check_topics()
+            return self._report(error)
+        for holding in self._holdings.values():
+            if holding.task is None:
+                with self._contained(holding):
+                    if holding in closed:
+                        holding.open(ends[holding.changelog])
+                    holding.run_if_restored()
+        return None
+
+    def _read_requests(self, batch: Batch) -> None:
+        for message in batch.messages:
+            if (key := message.key() or b"").startswith(REQUEST):
+                self._requests.pop(key, None)
+                for letter in decode_reports(DeadLetter, [message], self._site.deployment.schemas):
+                    self._requests[key] = letter
+
+    def _lose_position(self, partition: Partition, changelogs: dict[Partition, Holding]) -> None:
+        self._housekeeping.check_topics()
+        if holding := changelogs.get(partition):
+            holding.lose_state(
+                StateError(f"{holding.label} has an offset that its changelog lacks", damaged=True)
+            )
+        elif (holding := self._holdings.get(partition)) and holding.task:
+            reason = "the topic no longer holds that offset, so input has been lost: retention, most likely. "
+            holding.stop_at(
+                PartitionHalted(
+                    Origin(*partition, holding.task.position), reason + rebuild_advice(self._site.plan)
+                )
+            )
+        elif partition[0] == self._site.plan.control:
+            self._reader.start(partition, None)
+
+    def handle(self, batches: list[Batch]) -> None:
+        for batch in batches:
+            holding = self._holdings[batch.topic, batch.partition]
+            if holding.task is None:
+                continue
+            self._records += len(batch.messages)
+            self._bytes += _estimate_bytes(batch)
+            with self._contained(holding):
+                holding.task.process(batch, wall_clock())
+                if holding.task.halted:
+                    self._reader.stop([holding.input])
+
+    def settle(self) -> None:
+        interval = self._site.settings.commit_interval
+        waited = time.monotonic() - self._committed_at
+        due = waited >= (
+            max(interval, min(interval * _BACKLOG_INTERVALS, 1.0)) if self._backlog else interval
+        )
+        full = self._records >= _MOST_RECORDS or self._bytes >= _MOST_BYTES
+        if due or full or any(task.busy for _, task in self._running()):
+            self._commit()
+            self._housekeeping.run(list(self._holdings.values()))
+
+    def _commit(self) -> None:
+        self._committed_at, self._records, self._bytes = time.monotonic(), 0, 0
+        prepared = self._prepare() if self._transactions.ready else []
+        if not prepared:
+            return
+        commits = [commit for _, _, commit in prepared]
+        try:
+            ends = self._transactions.commit(
+                chain.from_iterable(commit.records for commit in commits),
+                [StateWrites((commit.changelog, commit.partition), commit.state) for commit in commits],
+                [
+                    Position((c.topic, c.partition), c.position, msgspec.json.encode(c.status).decode())
+                    for c in commits
+                ],
+                self._membership.generation,
+            )
+        except CommitFailed as error:
+            self._report(error)
+            for holding in self._holdings.values():
+                holding.drop()
+            self._requests.clear()
+            self._reader.start((self._site.plan.control, 0), None)
+            return
+        self._trouble = ""
+        for holding, task, commit in prepared:
+            holding.committed = commit.position
+            self._count(holding, commit)
+            task.store.cache_bytes = (self._site.settings.cache_mb << 20) // len(self._holdings)
+            with self._contained(holding):
+                task.committed(Checkpoint(holding.changelog_id, ends[holding.changelog], wall_clock()))
+
+    def _prepare(self) -> list[tuple[Holding, Task, Commit]]:
+        self._find_idle()
+        prepared = []
+        for holding, task in self._running():
+            with self._contained(holding):
+                for key, letter in list(self._requests.items()) if not task.halted else ():
+                    if letter.id.startswith(f"{holding.stage.name}:{holding.number}:"):
+                        task.redrive(self._requests.pop(key))
+                if commit := task.prepare(wall_clock()):
+                    prepared.append((holding, task, commit))
+        return prepared
+
+    def _find_idle(self) -> None:
+        """Silence may only mean that fetches are slow, so the broker is asked whether anything is unread."""
+        now = wall_clock()
+        silent = {
+            h.input: task for h, task in self._running() if (at := task.idle_at()) is not None and at <= now
+        }
+        try:
+            ends = self._site.cluster.offsets(silent, "end")
+        except BrokerError:
+            return
+        for partition, task in silent.items():
+            if task.position >= ends[partition]:
+                task.become_idle()
+
+    def _count(self, holding: Holding, commit: Commit) -> None:
+        metrics, status, now = self._metrics, commit.status, time.monotonic()
+        for (tally, step), amount in commit.tallies.items():
+            metrics.add(tally, step, amount)
+            if tally in _WARN_OF and now - self._warned.get((tally, step), -60) >= 60:
+                self._warned[tally, step] = now
+                _log.warning("%s: %d at step %s. (Said at most once a minute.)", tally.value, amount, step)
+        metrics.set(Level.HALTED, holding.stage.name, holding.number, bool(status.halted))
+        for level, micros in (
+            (Level.WATERMARK_SECONDS, status.watermark),
+            (Level.HORIZON_SECONDS, status.horizon),
+        ):
+            if micros > BEGINNING:
+                metrics.set(level, holding.stage.name, holding.number, micros / SECOND)
+
+    def close(self, drain: bool) -> None:
+        if drain:
+            self._commit()
+        if drain and not self._trouble:
+            self._housekeeping.purge(list(self._holdings.values()))
+        for holding in self._holdings.values():
+            holding.close()
+        self._membership.close()
+        self._transactions.close()
+        self._reader.close()
+
+
+def _estimate_bytes(batch: Batch) -> int:
+    sample = batch.messages[:: max(len(batch.messages) // 16, 1)]
+    return sum(len(message.value() or b"") for message in sample) * len(batch.messages) // max(len(sample), 1)

@@ -1,0 +1,83 @@
+"""Brings a task's local state up to the end of its changelog, a batch at a time.
+
+The end is the true one, past any open transaction. A dead worker's transaction may yet commit, and others may
+have committed behind it, so stopping at the last stable offset would lose state.
+"""
+
+import logging
+import time
+from pathlib import Path
+
+from pipeline.changelog.messages import Batch
+from pipeline.state.rocks import RocksBackend
+from pipeline.state.store import Checkpoint, StateError
+
+_REPORT_EVERY = 5.0
+_log = logging.getLogger(__name__)
+
+
+def open_local(path: Path, topic_id: str, end: int, oldest: int) -> RocksBackend:
+    """Local state, emptied first unless reading the changelog's tail can make it right.
+
+    `oldest` is the time before which the broker may have dropped tombstones that the state has not seen.
+    """
+    try:
+        backend = RocksBackend(path)
+        try:
+            found = backend.checkpoint()
+        except StateError:
+            backend.close()
+            raise
+    except StateError as error:
+        if not error.damaged:
+            raise
+        problem = f"cannot be read ({error})"
+    else:
+        if found is None or (found.topic_id == topic_id and found.offset <= end and found.fresh_at >= oldest):
+            return backend
+        backend.close()
+        problem = (
+            "is older than the changelog's tombstones"
+            if found.fresh_at < oldest
+            else "is of another changelog"
+        )
+    _log.warning("Local state in %s %s. Restoring it from nothing.", path, problem)
+    RocksBackend.wipe(path)
+    return RocksBackend(path)
+
+
+class Restore:
+    def __init__(self, label: str, backend: RocksBackend, topic_id: str, end: int, now: int) -> None:
+        self._label, self._backend, self._end = label, backend, end
+        self._checkpoint = backend.checkpoint() or Checkpoint(topic_id, 0, now)
+        self.start = self._checkpoint.offset
+        self._records = 0
+        self._waiting = False
+        self._began = self._reported = time.monotonic()
+
+    @property
+    def remaining(self) -> int:
+        return max(self._end - self._checkpoint.offset, 0)
+
+    def apply(self, batch: Batch) -> None:
+        self._checkpoint = self._checkpoint._replace(offset=max(batch.position, self._checkpoint.offset))
+        self._backend.write({m.key() or b"": m.value() for m in batch.messages}, self._checkpoint)
+        self._records += len(batch.messages)
+        self._waiting = batch.at_end
+
+    def report(self) -> None:
+        """Say how far it has come, now and then, and when it is done."""
+        now = time.monotonic()
+        if not self.remaining:
+            _log.log(
+                logging.INFO if self._end else logging.DEBUG,
+                "Restored %s: %d records, from offset %d, in %.1f s",
+                *(self._label, self._records, self.start, now - self._began),
+            )
+        elif now - self._reported >= _REPORT_EVERY:
+            self._reported = now
+            done = 1 - self.remaining / (self._end - self.start)
+            why = ", waiting for an earlier owner's transaction to end" if self._waiting else ""
+            _log.info(
+                "Restoring %s: %.0f%%, %d offsets to go%s", self._label, 100 * done, self.remaining, why
+            )

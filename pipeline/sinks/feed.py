@@ -1,0 +1,227 @@
+"""Follows one projection's topic into its table, in a consumer group of its own.
+
+The database is the only record of the position. After any trouble the feed stops reading, which bounds its
+memory, keeps its seat in the group, and starts again from whatever position the database then holds.
+"""
+
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from pipeline.changelog.messages import Batch, Message
+from pipeline.durations import SECOND
+from pipeline.errors import BrokerError
+from pipeline.metrics import Level, Metrics, Tally
+from pipeline.operators.letters import DeadLetter, row_json, safe_text
+from pipeline.plan.planner import Projection
+from pipeline.runtime.deploy import Site
+from pipeline.runtime.engine import wall_clock
+from pipeline.runtime.reports import Reports
+from pipeline.runtime.slots import Slot
+from pipeline.sinks.contract import (
+    Fenced,
+    ForeignTable,
+    Position,
+    RowsRefused,
+    SinkError,
+    SinkUnavailable,
+    Table,
+)
+from pipeline.sinks.tables import Translation, is_private, latest, sink_of, table_of
+from pipeline.transport.membership import Membership
+from pipeline.transport.reader import Reader
+
+BATCH_RECORDS = 20_000
+_CHECK_EVERY = 5.0
+_REFRESH_AFTER = 3_600 * SECOND
+_LONGEST_PAUSE = 5.0
+
+_log = logging.getLogger(__name__)
+
+
+def deployed_table(site: Site, projection: Projection) -> Table:
+    return table_of(projection, f"{projection.topic}@{site.stored.topics[projection.topic].id}")
+
+
+class Feed:
+    def __init__(self, site: Site, slot: Slot, metrics: Metrics, projection: Projection) -> None:
+        self._site, self._metrics, self._projection = site, metrics, projection
+        self.name, self.agents = f"sink.{projection.name}", ["write"]
+        self._sink, self._table = sink_of(projection, site.settings), deployed_table(site, projection)
+        self._translation, self._reports = Translation(self._table), Reports(site.deployment)
+        self._positions: dict[int, Position | None] | None = (
+            None  # of our partitions, while the table is open
+        )
+        self._opened_at = 0
+        self._retry_at = self._checked_at = self._pause = 0.0
+        self._refused_run = 0
+        self._trouble = ""
+        self.needs_a_person: SinkError | None = None
+        try:
+            self._open_table()
+        except SinkUnavailable as error:
+            self._pause_for(error)
+        self._membership = Membership(site.settings, projection.group, [projection.topic], slot.id)
+        self._reader = Reader(site.settings, projection.group)
+
+    def not_ready(self) -> list[str]:
+        return [f"{self.name}: {self._trouble}"] if self._trouble else []
+
+    def _pause_for(self, error: Exception) -> None:
+        self._pause = min(max(2 * self._pause, 0.1), _LONGEST_PAUSE)
+        self._retry_at = time.monotonic() + self._pause
+        if str(error) != self._trouble:
+            level = logging.ERROR if self.needs_a_person else logging.WARNING
+            trace = not isinstance(error, SinkError | BrokerError)
+            _log.log(level, "Projection %s is paused: %s", self._projection.name, error, exc_info=trace)
+        self._trouble = str(error) or type(error).__name__
+        self._metrics.set(Level.HALTED, self.name, 0, 1)
+
+    @contextmanager
+    def _contained(self) -> Iterator[None]:
+        try:
+            yield
+            return
+        except Fenced:
+            self._retry_at = time.monotonic() + 0.1
+        except Exception as error:  # a user's own sink may raise anything
+            if isinstance(error, SinkError) and not isinstance(error, SinkUnavailable):
+                self.needs_a_person = error
+            self._pause_for(error)
+        self._metrics.add(Tally.RECOVERIES, self.name)
+        self._positions = None
+        self._reader.stop()
+
+    def _rebuild(self, why: str) -> dict[int, Position]:
+        _log.warning("Table %s %s. Rebuilding it from %s.", self._table.name, why, self._projection.topic)
+        self._sink.clear(self._table)
+        return self._sink.open(self._table)
+
+    def _open_table(self) -> dict[int, Position]:
+        try:
+            stored = self._sink.open(self._table)
+        except ForeignTable:
+            if not is_private(self._projection, self._site.settings):
+                raise
+            return self._rebuild("in the state folder was filled by another run")
+        oldest = wall_clock() - self._site.safe_for[self._projection.topic]
+        if any(position.fresh_at < oldest for position in stored.values()):
+            return self._rebuild("is so far behind that it may have missed deletes")
+        return stored
+
+    def poll(self) -> dict[str, list[Batch]]:
+        lost, owned = self._membership.poll(), {number for _, number in self._membership.owned}
+        if self._positions is not None and (lost or owned != self._positions.keys()):
+            self._positions = None
+            self._reader.stop()
+        if self._positions is None and time.monotonic() >= self._retry_at:
+            with self._contained():
+                self._start(owned)
+        batches = self._reader.read(BATCH_RECORDS, 0.05)
+        if self._reader.out_of_range:
+            self._reader.out_of_range.clear()
+            self._site.check_topics()
+            with self._contained():
+                self._rebuild("has a position that its topic lacks")
+                raise Fenced
+        return {"write": batches} if batches and self._positions is not None else {}
+
+    def _start(self, owned: set[int]) -> None:
+        stored = self._open_table() if owned else {}
+        self._positions, self._opened_at = {number: stored.get(number) for number in owned}, wall_clock()
+        for number, position in self._positions.items():
+            self._reader.start((self._projection.topic, number), (position and position.offset) or None)
+        if not owned:
+            self._resumed()
+
+    def _resumed(self) -> None:
+        if self._trouble:
+            _log.info("Projection %s has resumed", self._projection.name)
+        self._trouble, self._pause, self.needs_a_person = "", 0.0, None
+        self._metrics.set(Level.HALTED, self.name, 0, 0)
+
+    def handle(self, batches: list[Batch]) -> None:
+        with self._contained():
+            self._write(batches)
+
+    def _write(self, batches: list[Batch]) -> None:
+        known, now = self._positions or {}, wall_clock()
+        expected = {batch.partition: known[batch.partition] for batch in batches}
+        positions = {}
+        for batch in batches:
+            before = known[batch.partition]
+            fresh_at = now if batch.at_end else before.fresh_at if before else self._opened_at
+            positions[batch.partition] = Position(batch.position, fresh_at)
+        messages = latest(message for batch in batches for message in batch.messages)
+        values = {key: message.value() for key, message in messages.items()}
+        while True:
+            writes = self._translation.writes(values)
+            try:
+                self._sink.write(self._table, writes, expected, positions)
+                break
+            except RowsRefused as refusal:
+                keys = [key for key, value in values.items() if value is not None]
+                self._count_run(refusal, len(keys))
+                for index, reason in refusal.reasons.items():
+                    self._dead_letter(batches, messages[keys[index]], writes.rows[index], reason)
+                    values[keys[index]] = None  # the row that it replaces has been retracted all the same
+        if writes.rows:
+            self._refused_run = 0
+        known |= positions
+        self._resumed()
+        self._metrics.add(Tally.PROJECTED_ROWS, self.name, len(values))
+        self._membership.announce({(self._projection.topic, n): at.offset for n, at in positions.items()})
+
+    def _count_run(self, refusal: RowsRefused, rows: int) -> None:
+        run = self._refused_run + rows if len(refusal.reasons) == rows else 0
+        if run > self._site.settings.max_failures:
+            raise SinkError(
+                f"The table has refused {run} rows running. Mend it, or raise --max-failures. {refusal}"
+            )
+        self._refused_run = run
+
+    def _dead_letter(self, batches: list[Batch], message: Message, row: object, reason: str) -> None:
+        """Written before the position moves. Its id comes from its offset, so a repeat replaces it."""
+        key = message.key() or b""
+        [number] = (batch.partition for batch in batches if any(each is message for each in batch.messages))
+        letter = DeadLetter(
+            id=f"{self.name}:{number}:{message.offset()}",
+            kind="sink",
+            status="open",
+            stage=self.name,
+            step=self._projection.node.name,
+            topic=self._projection.topic,
+            partition=number,
+            offset=message.offset(),
+            error=safe_text(reason)[:4_000],
+            key=key[:1_024],
+            row=row_json(row)[:100_000],
+            weight=1,
+        )
+        record = self._reports.letter(letter, wall_clock())
+        self._site.cluster.append(record.topic, record.key, record.value, record.partition)
+        self._metrics.add(Tally.DEAD_LETTERS, self.name)
+        _log.warning("Table %s refused a row, which is now dead letter %s", self._table.name, letter.id)
+
+    def settle(self) -> None:
+        """While no records come, notice a table that was dropped, and show that ours is still current."""
+        if not self._positions or time.monotonic() - self._checked_at < _CHECK_EVERY:
+            return
+        self._checked_at = time.monotonic()
+        with self._contained():
+            stored, now = self._sink.positions(self._table), wall_clock()
+            if any(stored.get(number) != position for number, position in self._positions.items()):
+                raise Fenced
+            for position in self._positions.values():
+                if (
+                    position
+                    and now - position.fresh_at > _REFRESH_AFTER
+                    and now - self._opened_at > _REFRESH_AFTER
+                ):
+                    raise Fenced  # reopening reads to the end again, and stamps each partition
+
+    def close(self, drain: bool) -> None:
+        self._membership.close()
+        self._reader.close()
+        self._sink.close()

@@ -1,0 +1,66 @@
+"""A seat in a consumer group. It decides which partitions are ours, and reads none of them.
+
+Reading is left to a Reader, which can be put at any offset at any moment. So a task can restore, rewind or
+wait for a sink without the group noticing, and nothing depends on how pause and seek meet a rebalance.
+"""
+
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+
+from confluent_kafka import OFFSET_END, Consumer, KafkaException, TopicPartition
+
+from pipeline.errors import BrokerError
+from pipeline.settings import Settings
+from pipeline.transport.cluster import Partition
+from pipeline.transport.config import consumer_config
+from pipeline.transport.failures import ConnectionWatch, is_forbidden, open_client
+
+
+class Membership:
+    """Use it from one thread. A restart under the same `instance` takes its partitions back at once."""
+
+    def __init__(self, settings: Settings, group: str, topics: Iterable[str], instance: str) -> None:
+        self._group, self._watch = group, ConnectionWatch(settings)
+        self.owned: set[Partition] = set()
+        self.generation: object | None = None
+        """The group's generation when it last confirmed `owned`. Commits made under it fail once it is old.
+        """
+        self._lost: set[Partition] = set()
+        ours = {"group.id": group, "group.instance.id": instance, "error_cb": self._watch.note}
+        config = {"heartbeat.interval.ms": 500} | consumer_config(settings, **ours)
+        self._consumer = open_client(Consumer, config)
+        self._consumer.subscribe(list(topics), self._assigned, self._revoked, self._revoked)
+
+    def _assigned(self, consumer: Consumer, partitions: list[TopicPartition]) -> None:
+        consumer.incremental_assign([TopicPartition(p.topic, p.partition, OFFSET_END) for p in partitions])
+        consumer.pause(partitions)
+        self.owned.update((p.topic, p.partition) for p in partitions)
+        self.generation = consumer.consumer_group_metadata()
+
+    def _revoked(self, consumer: Consumer, partitions: list[TopicPartition]) -> None:
+        gone = {(p.topic, p.partition) for p in partitions}
+        self.owned -= gone
+        self._lost |= gone
+
+    def poll(self) -> set[Partition]:
+        """Serve the group, without waiting. Returns what was taken away, even if it is in `owned` again."""
+        while (message := self._consumer.poll(0)) is not None:
+            if (error := message.error()) and (error.fatal() or is_forbidden(error)):
+                raise BrokerError(f"Could not stay in group {self._group}: {self._watch.cause(error)}")
+        lost, self._lost = self._lost, set()
+        return lost
+
+    def announce(self, positions: Mapping[Partition, int]) -> None:
+        """Commit offsets for the benefit of tools that watch lag. It neither waits nor fails."""
+        with suppress(KafkaException):
+            offsets = [TopicPartition(*partition, offset) for partition, offset in positions.items()]
+            self._consumer.commit(offsets=offsets, asynchronous=True)
+
+    def close(self) -> None:
+        with suppress(KafkaException):
+            # A static member that only closes keeps its seat until its session times out.
+            self._consumer.unsubscribe()
+            for _ in range(100):
+                if self._consumer.poll(0.02) is None and not self.owned:
+                    break
+        self._consumer.close()

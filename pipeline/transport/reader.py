@@ -1,0 +1,81 @@
+"""Reads committed records from whichever partitions it is given, a batch a partition."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from itertools import compress, count, groupby
+from typing import Any
+
+from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaError, KafkaException, Message, TopicPartition
+
+from pipeline.changelog.messages import MAX_INTERNAL_BYTES, Batch
+from pipeline.errors import BrokerError
+from pipeline.settings import Settings
+from pipeline.transport.cluster import Partition
+from pipeline.transport.config import consumer_config
+from pipeline.transport.failures import ConnectionWatch, is_forbidden, open_client
+
+
+class Reader:
+    """Use it from one thread. It names `group` only because the client insists; it never joins or commits."""
+
+    def __init__(self, settings: Settings, group: str) -> None:
+        self._watch = ConnectionWatch(settings)
+        ours = {"group.id": group, "error_cb": self._watch.note}
+        config = {"message.max.bytes": 2 * MAX_INTERNAL_BYTES} | consumer_config(settings, **ours)
+        self._consumer = open_client(Consumer, config)
+        self._reading: set[Partition] = set()
+        self.out_of_range: list[Partition] = []
+        """Partitions that no longer hold the position asked for. Reading of them has stopped."""
+
+    def start(self, partition: Partition, position: int | None) -> None:
+        """Read from `position`, or if it is None, from the oldest record. Anything prefetched is dropped."""
+        self.stop([partition])
+        offset = OFFSET_BEGINNING if position is None else position
+        self._consumer.incremental_assign([TopicPartition(*partition, offset)])
+        self._reading.add(partition)
+
+    def stop(self, partitions: Iterable[Partition] | None = None) -> None:
+        stopping = self._reading.intersection(self._reading if partitions is None else partitions)
+        if stopping:
+            self._consumer.incremental_unassign([TopicPartition(*partition) for partition in stopping])
+            self._reading -= stopping
+
+    def read(self, most: int, timeout: float) -> list[Batch]:
+        """Waits until there are `most` records, or for `timeout` seconds."""
+        batches: dict[Any, Batch] = {}
+        # Nothing here runs Python code once per record: at a few microseconds a record, that would show.
+        for topic, of_topic in groupby(self._consumer.consume(most, timeout), Message.topic):
+            for number, of_partition in groupby(of_topic, Message.partition):
+                run, partition = list(of_partition), (topic, number)
+                start = 0
+                for at in (*compress(count(), map(Message.error, run)), len(run)):
+                    if at > start:
+                        self._add(batches, partition, run[start:at], (run[at - 1].offset() or 0) + 1)
+                    if at < len(run) and (error := run[at].error()):
+                        if error.code() == KafkaError._PARTITION_EOF:
+                            self._add(batches, partition, [], run[at].offset() or 0)
+                        else:
+                            self._failed(partition, error)
+                    start = at + 1
+        return list(batches.values())
+
+    def _add(self, batches: dict[Any, Batch], partition: Any, messages: list[Message], position: int) -> None:
+        if partition in self._reading:
+            earlier = batches[partition].messages if partition in batches else ()
+            topic, number = partition
+            batches[partition] = Batch(topic, number, [*earlier, *messages], position, at_end=not messages)
+
+    def _failed(self, partition: Any, error: KafkaError) -> None:
+        if error.code() == KafkaError._AUTO_OFFSET_RESET and partition in self._reading:
+            self.stop([partition])
+            self.out_of_range.append(partition)
+        elif error.fatal() or is_forbidden(error) or error.code() in _UNREADABLE:
+            raise BrokerError(f"Could not read {partition[0]}[{partition[1]}]: {self._watch.cause(error)}")
+
+    def close(self) -> None:
+        with suppress(KafkaException):
+            self._consumer.close()
+
+
+# The client would skip such a batch and carry on.
+_UNREADABLE = (KafkaError._BAD_MSG, KafkaError._BAD_COMPRESSION, KafkaError._NOT_IMPLEMENTED)

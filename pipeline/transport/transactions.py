@@ -1,0 +1,144 @@
+"""One Kafka transaction, from start to end. It is open only while it is being written.
+
+After any failure the producer is spent. Its successor takes the same transactional id, which makes the broker
+finish or abort whatever was in doubt and refuse any request of the old one that is still on its way.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from confluent_kafka import KafkaError, KafkaException, Message, Producer, TopicPartition
+
+from pipeline.changelog.messages import MAX_INTERNAL_BYTES, Outgoing
+from pipeline.errors import BrokerError
+from pipeline.settings import Settings
+from pipeline.transport.cluster import Partition
+from pipeline.transport.config import producer_config
+from pipeline.transport.failures import ConnectionWatch, is_forbidden, open_client
+
+_PATIENCE = 5.0
+"""Seconds that a call waits before the caller gets its thread back, to serve its group or to stop."""
+
+_HOPELESS = (KafkaError.INVALID_TRANSACTION_TIMEOUT, KafkaError.MSG_SIZE_TOO_LARGE, KafkaError.INVALID_RECORD)
+
+
+class CommitFailed(BrokerError):
+    """The transaction did not commit, or may not have. Read what is committed, and go on from there."""
+
+
+class StateWrites(NamedTuple):
+    changelog: Partition
+    entries: Mapping[bytes, bytes | None]  # not empty
+
+
+class Position(NamedTuple):
+    partition: Partition
+    offset: int
+    metadata: str
+
+
+class Transactions:
+    def __init__(
+        self, settings: Settings, id: str, topics: Iterable[str], batch_bytes: int = 1_000_000
+    ) -> None:
+        self._watch, self._topics = ConnectionWatch(settings), list(topics)
+        defaults = {
+            "transaction.timeout.ms": 30_000,
+            "queue.buffering.max.messages": 500_000,
+            "retry.backoff.ms": 10,
+        }
+        ours = {
+            "transactional.id": id,
+            "message.max.bytes": MAX_INTERNAL_BYTES + (32 << 10),
+            "batch.size": batch_bytes,
+        }
+        self._config = defaults | producer_config(settings, error_cb=self._watch.note, **ours)
+        self._producer: Any = None
+        self.ready = False
+
+    def open(self) -> None:
+        """Fence all earlier producers with this id. Raises CommitFailed if it should be tried again."""
+        if self._producer is None:
+            self._producer = open_client(Producer, self._config)
+        try:
+            self._producer.init_transactions(_PATIENCE)
+            # Otherwise the first record for each topic would wait up to a second for the client's next scan.
+            for topic in self._topics:
+                self._producer.list_topics(topic, _PATIENCE)
+        except KafkaException as failure:
+            raise self._fail(failure.args[0]) from None
+        self.ready = True
+
+    def commit(
+        self,
+        records: Iterable[Outgoing],
+        state: Sequence[StateWrites],
+        positions: Sequence[Position] = (),
+        generation: object = None,
+    ) -> dict[Partition, int]:
+        """Returns the offset after the last entry written to each changelog. Raises CommitFailed."""
+        ends: dict[Partition, int] = {}
+        try:
+            self._producer.begin_transaction()
+            self._write(records, state, ends)
+            # Every record must be in its log before the group accepts the positions. A task's next owner
+            # waits only for the transactions that it finds in the changelog.
+            self._flush()
+            if positions:
+                self._send_positions(positions, generation)
+            self._end()
+        except KafkaException as failure:
+            raise self._fail(failure.args[0]) from None
+        return ends
+
+    def _write(
+        self, records: Iterable[Outgoing], state: Sequence[StateWrites], ends: dict[Partition, int]
+    ) -> None:
+        def delivered(error: KafkaError | None, message: Message) -> None:
+            if error is None:
+                ends[message.topic() or "", message.partition() or 0] = (message.offset() or 0) + 1
+
+        produce = self._producer.produce
+        for topic, partition, key, value in records:
+            try:
+                produce(topic, value, key, partition)
+            except BufferError:
+                self._flush()
+                produce(topic, value, key, partition)
+        for (topic, partition), entries in state:
+            last = next(reversed(entries.keys()))  # type: ignore[call-overload]
+            for key, value in entries.items():
+                report = delivered if key is last else None
+                try:
+                    produce(topic, value, key, partition, report)
+                except BufferError:
+                    self._flush()
+                    produce(topic, value, key, partition, report)
+
+    def _flush(self) -> None:
+        waiting = len(self._producer) + 1
+        while 0 < (left := self._producer.flush(_PATIENCE)) < waiting:
+            waiting = left
+        if left:
+            raise KafkaException(KafkaError(KafkaError._TIMED_OUT, "the brokers are not taking records"))
+
+    def _send_positions(self, positions: Sequence[Position], generation: object) -> None:
+        offsets = [TopicPartition(*partition, offset, metadata) for partition, offset, metadata in positions]
+        self._producer.send_offsets_to_transaction(offsets, generation, _PATIENCE)
+
+    def _end(self) -> None:
+        self._producer.commit_transaction(_PATIENCE)
+
+    def _fail(self, error: KafkaError) -> BrokerError:
+        self.close()
+        kind = BrokerError if is_forbidden(error) or error.code() in _HOPELESS else CommitFailed
+        return kind(f"Could not commit to Kafka: {self._watch.cause(error)}")
+
+    def close(self) -> None:
+        producer, self._producer, self.ready = self._producer, None, False
+        if producer is not None:
+            producer.purge(blocking=False)
+            try:
+                producer.poll(0)
+            except KafkaException:
+                return  # a fatal error is raised again from here, and has been reported already

@@ -1,0 +1,1 @@
+"""A whole worker: the processor and the sinks under one host."""

@@ -1,0 +1,111 @@
+"""Waits until the input that is present now has reached every output, whichever workers do the work.
+
+It goes stage by stage: note a topic's ends, wait for the committed positions to pass them, and only then note
+the next topic's. No lag anywhere would prove nothing while another worker has a transaction open.
+"""
+
+import logging
+import threading
+from collections.abc import Callable, Mapping
+from contextlib import closing
+from functools import partial
+from typing import TypeVar
+
+import msgspec
+
+from pipeline.errors import BrokerError, PipelineError
+from pipeline.plan.planner import Projection
+from pipeline.runtime.deploy import Site
+from pipeline.runtime.task import Status
+from pipeline.sinks.contract import SinkUnavailable
+from pipeline.sinks.feed import deployed_table
+from pipeline.sinks.tables import sink_of
+from pipeline.transport.cluster import Partition
+
+T = TypeVar("T")
+Report = Callable[[str, int, int], None]
+"""Told what is being waited for, how many offsets of it are done, and of how many."""
+
+_log = logging.getLogger(__name__)
+
+
+class _Cancelled(Exception):
+    pass
+
+
+class CaughtUp:
+    """`check` is called while waiting, and raises if there is no point in going on."""
+
+    def __init__(self, site: Site, report: Report, check: Callable[[], None]) -> None:
+        self._site, self._report, self._check = site, report, check
+        self.cancelled = threading.Event()
+        stages = site.plan.stages.values()
+        self._ends = {stage.topic: self._note_ends(stage.topic) for stage in stages if stage.is_source}
+        # A halt that an earlier run left behind is tried again by this one, and counts only if it comes back.
+        self._inherited = dict(site.cluster.committed(site.plan.group))
+
+    def _patiently(self, ask: Callable[[], T]) -> T:
+        while not self.cancelled.is_set():
+            self._check()
+            try:
+                return ask()
+            except (BrokerError, SinkUnavailable) as error:
+                _log.debug("Still waiting: %s", error)
+                self.cancelled.wait(0.5)
+        raise _Cancelled
+
+    def _note_ends(self, topic: str) -> dict[Partition, int]:
+        return self._patiently(lambda: self._site.cluster.offsets(self._site.partitions(topic), "end"))
+
+    def _stage_positions(self, ends: Mapping[Partition, int]) -> dict[Partition, int]:
+        positions = {}
+        for partition, found in self._site.cluster.committed(self._site.plan.group).items():
+            if partition in ends:
+                status = _status(found[1])
+                if status and status.halted and found != self._inherited.get(partition):
+                    raise PipelineError(status.halted)
+                if status and not status.busy and not status.halted:
+                    positions[partition] = found[0]
+        return positions
+
+    def _await(
+        self, what: str, ends: Mapping[Partition, int], ask: Callable[[], Mapping[Partition, int]]
+    ) -> None:
+        first: int | None = None
+        while True:
+            positions = self._patiently(ask)
+            left = sum(max(end - positions.get(partition, 0), 0) for partition, end in ends.items())
+            first = max(first or 0, left)
+            self._report(what, first - left, first)
+            if not left and positions.keys() >= ends.keys():
+                return
+            self.cancelled.wait(0.1)
+
+    def _await_projection(self, projection: Projection) -> None:
+        table, topic = deployed_table(self._site, projection), projection.topic
+        with closing(sink_of(projection, self._site.settings)) as sink:
+            self._await(
+                f"sink.{projection.name}",
+                self._note_ends(topic),
+                lambda: {(topic, number): at.offset for number, at in sink.positions(table).items()},
+            )
+
+    def wait(self) -> bool:
+        """Returns False if it was cancelled."""
+        try:
+            for stage in self._site.plan.stages.values():
+                ends = self._ends.get(stage.topic) or self._note_ends(stage.topic)
+                self._await(stage.name, ends, partial(self._stage_positions, ends))
+            for projection in self._site.plan.projections.values():
+                self._await_projection(projection)
+        except _Cancelled:
+            return False
+        return True
+
+
+def _status(metadata: str) -> Status | None:
+    """None if the offset was put there by some other tool."""
+    try:
+        return msgspec.json.decode(metadata, type=Status)
+    except msgspec.DecodeError:
+        return None

@@ -1,0 +1,94 @@
+"""Puts a worker together and runs it."""
+
+import gc
+import logging
+import socket
+import threading
+from collections.abc import Callable, Sequence
+
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+
+from pipeline.errors import PipelineError
+from pipeline.metrics import Metrics
+from pipeline.plan.planner import Plan
+from pipeline.records import native
+from pipeline.runtime.deploy import deploy
+from pipeline.runtime.engine import Engine
+from pipeline.runtime.host import Host, Page
+from pipeline.runtime.processor import Processor
+from pipeline.runtime.slots import Slot
+from pipeline.settings import Settings
+from pipeline.sinks.feed import Feed
+from pipeline.worker.caught_up import CaughtUp, Report
+
+_TEXT = "text/plain; charset=utf-8"
+_log = logging.getLogger(__name__)
+
+
+def _free_port(wanted: int) -> int:
+    """Workers on one machine take the ports after the one that is set."""
+    for port in range(wanted, min(wanted + 64, 65_536)):
+        with socket.socket() as probe:
+            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            try:
+                probe.bind(("127.0.0.1", port))
+            except OSError:
+                continue
+            return port
+    raise PipelineError(f"No port from {wanted} on is free. Set --web-port, or turn the server off with 0.")
+
+
+def _pages(engines: Sequence[Engine], metrics: Metrics) -> dict[str, Callable[[], Page]]:
+    def ready() -> Page:
+        reasons = [reason for engine in engines for reason in engine.not_ready()]
+        return Page(503 if reasons else 200, _TEXT, "\n".join([*(reasons or ["ready"]), ""]).encode())
+
+    return {
+        "/healthz": lambda: Page(200, _TEXT, b"alive\n"),
+        "/readyz": ready,
+        "/metrics": lambda: Page(200, CONTENT_TYPE_LATEST, generate_latest(metrics.registry)),
+    }
+
+
+def run_worker(plan: Plan, settings: Settings, until_caught_up: Report | None = None) -> None:
+    """Blocks until a signal or, given a function to report progress to, until the worker has caught up."""
+    if not native.AVAILABLE:
+        _log.warning("The compiled codec is missing, so this runs on fastavro, several times slower.")
+    site = deploy(plan, settings)
+    slot, metrics = Slot(settings.state_dir / plan.name), Metrics()
+    feeds = [Feed(site, slot, metrics, projection) for projection in plan.projections.values()]
+    processor = Processor(site, slot, metrics)
+    engines: list[Engine] = [processor, *feeds]
+    port = settings.web_port and _free_port(settings.web_port)
+    host = Host(plan.name, slot.path, engines, port, _pages(engines, metrics))
+    web = f", metrics at http://127.0.0.1:{port}/metrics" if port else ""
+    _log.info("Running %s on %s, state in %s%s", plan.name, settings.brokers, slot.path, web)
+
+    def check() -> None:
+        for error in (processor.first_halt(), *(feed.needs_a_person for feed in feeds)):
+            if error is not None:
+                raise error
+
+    def watch(caught_up: CaughtUp) -> None:
+        try:
+            if caught_up.wait():
+                _log.info("Caught up")
+                host.stop()
+        except Exception as error:
+            host.stop(error)
+
+    caught_up = CaughtUp(site, until_caught_up, check) if until_caught_up else None
+    watcher = threading.Thread(target=watch, args=[caught_up], daemon=True)
+    if caught_up:
+        watcher.start()
+    # A batch makes thousands of short-lived objects and no cycles, so frequent collection would only cost
+    # time.
+    gc.freeze()
+    gc.set_threshold(100_000, 20, 20)
+    try:
+        host.run()
+    finally:
+        if caught_up:
+            caught_up.cancelled.set()
+            watcher.join(1)
+    _log.info("Stopped")
