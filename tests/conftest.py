@@ -2,6 +2,7 @@
 
 import os
 import secrets
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,7 @@ from pipeline.dev.kafka import KafkaUnavailable, LocalKafka
 from tests.servers.postgres import Postgres
 from tests.servers.programs import unavailable
 from tests.servers.redis import Redis
+from tests.workers import Deployment
 
 settings.register_profile(
     "repeatable", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]
@@ -67,6 +69,16 @@ def kafka(request, tmp_path_factory):
 @pytest.fixture
 def prefix():
     return f"t{secrets.token_hex(4)}."
+
+
+@pytest.fixture
+def deployment(kafka, prefix, tmp_path):
+    """Makes a Deployment of a topology file. Those of one test share a prefix and a state folder."""
+    shared = {"brokers": kafka, "prefix": prefix, "state_dir": tmp_path / "state"}
+    with ExitStack() as stack:
+        yield lambda topology, **settings: stack.enter_context(
+            Deployment(topology, tmp_path / f"run-{secrets.token_hex(3)}", **shared | settings)
+        )
 
 
 @pytest.fixture(scope="session")
