@@ -47,8 +47,15 @@ def _end(slot: bytes) -> int:
 
 
 class Aggregation(Receiver):
-    def __init__(self, name: str, context: Context, grouping: Grouping) -> None:
+    """Heeds a horizon only if the plan says that it `frees`.
+
+    Marks can carry one that does not bind these rows: that of another time field, or of the limited side of
+    a union while the other side is idle.
+    """
+
+    def __init__(self, name: str, context: Context, grouping: Grouping, frees: bool) -> None:
         super().__init__(name, context)
+        self._frees = frees
         self._grouping, self._folder = grouping, Folder(grouping)
         self._input, self._output = RowCodec(grouping.input), RowCodec(grouping.output)
         window, store = grouping.window, context.store
@@ -106,7 +113,7 @@ class Aggregation(Receiver):
         due = [(slot, found) for slot, found in store.get_many(self._revisit).items() if found]
         self._revisit = []
 
-        if self._grouping.window is not None:
+        if self._frees:
             note.horizon = END if progress.watermark == END else max(note.horizon, progress.horizon)
         reached = note.horizon if emit == "final" else max(progress.watermark, note.horizon)
         if emit == "updates":

@@ -8,7 +8,15 @@ import msgspec
 
 from pipeline.changelog import tables
 from pipeline.changelog.merge import Merge
-from pipeline.changelog.mergers import CORRECT, DELETE, SKIP, WATERMARK, Arrivals, build_merger
+from pipeline.changelog.mergers import (
+    CORRECT,
+    DELETE,
+    SKIP,
+    SNAPSHOT_BEGIN,
+    WATERMARK,
+    Arrivals,
+    build_merger,
+)
 from pipeline.changelog.messages import MAX_ROW_BYTES
 from pipeline.changelog.recent import RecentKeys
 from pipeline.changelog.tables import BEGINNING, END
@@ -108,7 +116,12 @@ class Intake(Step):
 
     def _drop_repeats(self, changes: Changes, values: list[bytes | None]) -> None:
         times = self._arrivals.log_times()
-        indexes = [index for index, op in enumerate(changes.ops) if op != SKIP and values[index] is not None]
+        # Controls are left alone: they are harmless twice, and a snapshot's end has the id of its begin.
+        indexes = [
+            index
+            for index, op in enumerate(changes.ops)
+            if SKIP < op < SNAPSHOT_BEGIN and values[index] is not None
+        ]
         ids: list[Any] = changes.ids or []
         new = self._ids.admit([ids[index].encode() for index in indexes], [times[index] for index in indexes])
         for index, is_new in zip(indexes, new, strict=True):

@@ -19,6 +19,7 @@ from pipeline.state.store import Store
 class _Entry(msgspec.Struct, array_like=True):
     step: str
     watched: bytes | None
+    offset: int = 0  # orders the letters of one key, also after a redrive that fails again
     overtaken: bool = False
 
 
@@ -27,15 +28,14 @@ class Mailbox:
         self._stage, self._partition, self._store = stage, partition, store
         self.serial = serial
         self.letters: list[DeadLetter] = []
-        self._watched: dict[str, dict[bytes, list[str]]] = {}
-        stored = store.scan_prefix(OPEN_LETTERS)
-        for key, value in sorted(stored, key=lambda item: len(item[0])):  # by serial number
+        self._watched: dict[str, dict[bytes, list[tuple[int, str]]]] = {}
+        for key, value in store.scan_prefix(OPEN_LETTERS):
             entry = msgspec.msgpack.decode(value, type=_Entry)
             if entry.watched is not None:
-                self._watch(entry.step, entry.watched, key[1:].decode())
+                self._watch(entry.step, entry.watched, entry.offset, key[1:].decode())
 
-    def _watch(self, step: str, key: bytes, id: str) -> None:
-        self._watched.setdefault(step, {}).setdefault(key, []).append(id)
+    def _watch(self, step: str, key: bytes, offset: int, id: str) -> None:
+        self._watched.setdefault(step, {}).setdefault(key, []).append((offset, id))
 
     def _put(self, id: str, entry: _Entry | None) -> None:
         self._store.put(OPEN_LETTERS + id.encode(), None if entry is None else msgspec.msgpack.encode(entry))
@@ -48,22 +48,22 @@ class Mailbox:
             fields |= {"key": None, "value": None, "truncated": True}
             watch = None
         self.letters.append(DeadLetter(id=id, status="open", stage=self._stage, step=step, **fields))
-        self._put(id, _Entry(step, watch))
+        self._put(id, _Entry(step, watch, fields["offset"]))
         if watch is not None:
-            self._watch(step, watch, id)
+            self._watch(step, watch, fields["offset"], id)
 
     def watched(self, step: str) -> Collection[bytes]:
         return self._watched.get(step, ())
 
-    def overtake(self, step: str, key: bytes, by: str | None = None) -> None:
-        """Note that `key` has changed: by a new record, or by a letter, which overtakes only earlier ones."""
-        ids = self._watched.get(step, {}).pop(key, [])
-        earlier = ids.index(by) if by in ids else len(ids)
-        for id in ids[:earlier]:
-            if self.is_open(id):
+    def overtake(self, step: str, key: bytes, by: int | None = None) -> None:
+        """Note that `key` has changed: by a new record, or by the letter from offset `by`."""
+        for offset, id in self._watched.get(step, {}).pop(key, []):
+            if not self.is_open(id):
+                continue
+            if by is None or offset < by:
                 self._put(id, _Entry(step, None, overtaken=True))
-        for id in ids[earlier + 1 :]:
-            self._watch(step, key, id)
+            else:
+                self._watch(step, key, offset, id)
 
     def is_open(self, id: str) -> bool:
         return self._store.get(OPEN_LETTERS + id.encode()) is not None
@@ -77,7 +77,7 @@ class Mailbox:
         elif entry.overtaken:
             refusal = "Its key has changed since, and a redrive would undo that change."
         elif entry.watched is not None and not refusal:
-            self.overtake(entry.step, entry.watched, by=letter.id)
+            self.overtake(entry.step, entry.watched, by=entry.offset)
         status = "refused" if refusal else "redriven"
         fields = record_type(DeadLetter).as_dict(letter)
         fields.update(status=status, note=refusal)

@@ -79,6 +79,11 @@ class AggregateNode(Node):
     grouping: Grouping
     aggregates: dict[str, Aggregate]
 
+    @property
+    def frees(self) -> bool:
+        """Whether its windows fall behind a horizon."""
+        return self.grouping.window is not None and self.inputs[0].shape.limited
+
 
 @dataclass(frozen=True, eq=False)
 class JoinNode(Node):

@@ -7,6 +7,7 @@ be committed, the task is thrown away and another is made from the last committe
 from bisect import bisect_left
 from collections import Counter
 from dataclasses import dataclass
+from functools import cached_property
 from operator import methodcaller
 
 import msgspec
@@ -88,10 +89,15 @@ class Task:
         )
         wiring = Wiring(deployment, stage, self._context)
         self._entry, self._steps = wiring.entry, wiring.steps
-        self._reports, self._control = Reports(deployment), deployment.plan.control
+        self._deployment, self._control = deployment, deployment.plan.control
         self._status: Status | None = None
         self._progress = Progress()
         self._frozen = self.halted
+
+    @cached_property
+    def _reports(self) -> Reports:
+        """Made on first use: its encoders cost more than all the rest of a task."""
+        return Reports(self._deployment)
 
     @property
     def halted(self) -> bool:
@@ -170,7 +176,9 @@ class Task:
         self._frozen = self.halted
         halted = str(self._halt)[:1_000] if self.halted else ""
         status = Status(FORMAT, self._progress.watermark, self._progress.horizon, context.busy, halted)
-        records = context.outgoing + self._reports.encode(context.mailbox.letters, context.late, now)
+        records = context.outgoing
+        if context.mailbox.letters or context.late:
+            records = records + self._reports.encode(context.mailbox.letters, context.late, now)
         if not (records or state or self.position != context.position or status != self._status):
             return None
         largest = max(map(len, state), default=0) + max(map(len, filter(None, state.values())), default=0)

@@ -77,7 +77,7 @@ class Wiring:
         head: Receiver
         takes = node.inputs[0].shape.type
         if isinstance(node, nodes.AggregateNode):
-            head = Aggregation(node.name, context, node.grouping)
+            head = Aggregation(node.name, context, node.grouping, node.frees)
         elif isinstance(node, nodes.JoinNode):
             head = Join(node.name, context, node.joining)
         else:
@@ -133,8 +133,7 @@ class Wiring:
             target.topic, self._deployment.partitions[target.topic], port, target.timed and not port
         )
         if isinstance(node, nodes.AggregateNode):
-            frees = input.limited and node.grouping.window is not None
-            return PartialSender(name, context, destination, node.grouping, frees)
+            return PartialSender(name, context, destination, node.grouping, node.frees)
         if isinstance(node, nodes.JoinNode):
             nulls = "spread" if node.joining.outer and not port else "drop"
             return RowSender(name, context, destination, input.type, node.joining.keys[port], nulls)

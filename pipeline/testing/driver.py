@@ -8,7 +8,7 @@ from typing import Any
 
 from pipeline.changelog.messages import Outgoing
 from pipeline.durations import Duration, duration_micros, from_micros, to_micros
-from pipeline.errors import DefinitionError, suggest
+from pipeline.errors import DefinitionError, RowError, suggest
 from pipeline.metrics import Tally
 from pipeline.operators.letters import DeadLetter, Late
 from pipeline.plan.nodes import TopicNode
@@ -93,6 +93,8 @@ class Driver(Publishing[Receipt]):
         key = key.encode() if isinstance(key, str) else key
         if partition is None:
             partition = 0 if key is None else murmur2_partitions([key], self._machine.partitions)[0]
+        elif not 0 <= partition < (count := self._machine.partitions):
+            raise RowError(f"There is no partition {partition!r}: the topic has {count}, numbered from 0.")
         self._deliver(topic, "", [(partition, key, value)])
 
     def flush(self) -> None:
@@ -120,9 +122,10 @@ class Driver(Publishing[Receipt]):
         self._machine.redeploy(topology)
 
     def redrive(self) -> None:
-        """Redrive every open dead letter."""
+        """Redrive every open dead letter whose stage is still in the topology."""
         for letter in self.dead_letters():
-            self._machine.tasks[letter.stage, letter.partition].redrive(letter)
+            if task := self._machine.tasks.get((letter.stage, letter.partition)):
+                task.redrive(letter)
         self.flush()
 
     def rows(self, name: str) -> list[Row]:

@@ -1,0 +1,105 @@
+"""Runs a case on the driver, with batches, commits, crashes and idle spells in a drawn order."""
+
+from collections import Counter
+from datetime import UTC, datetime
+from random import Random
+
+from pipeline.changelog import tables
+from pipeline.durations import SECOND
+from pipeline.runtime.task import Task
+from pipeline.state.rocks import RocksBackend
+from pipeline.state.store import Store
+from pipeline.testing import Driver
+from tests.oracle.building import build
+from tests.oracle.cases import comparable, tally
+
+
+class OnRocks:
+    """Moves a machine's tasks to RocksDB, behind a cache of a few entries. A crash keeps the database."""
+
+    def __init__(self, folder):
+        self._folder, self._backends = folder, {}
+
+    def adopt(self, machine):
+        def replace(name, partition):
+            if (name, partition) not in self._backends:
+                self._backends[name, partition] = RocksBackend(self._folder / f"{name}-{partition}")
+            stage, store = machine.plan.stages[name], Store(self._backends[name, partition], 2_000)
+            machine.tasks[name, partition] = Task(machine.deployment, stage, partition, store, machine.now)
+
+        machine.replace = replace
+        machine.restart()
+
+    def close(self):
+        for backend in self._backends.values():
+            backend.close()
+
+
+def run(case, seed, rocks=None):
+    random = Random(seed)
+    driver = Driver(build(case.steps), partitions=case.partitions, now=datetime(2025, 1, 1, tzinfo=UTC))
+    machine = driver._machine
+    if rocks:
+        rocks.adopt(machine)
+    places, eagerness = list(machine.tasks), random.choice([0, 1, 3, 8])
+    # Some tasks are much slower than others, so that what they send is overtaken.
+    speeds = [random.choice([1, 5, 20]) for _ in places]
+
+    def work(turns):
+        for at in random.choices(places, speeds, k=turns):
+            machine.feed(machine.tasks[at], random.choice([1, 1, 2, 5, 100]))
+            if (chance := random.random()) < 0.7:
+                machine.commit(machine.tasks[at])
+            elif chance < 0.77:
+                machine.replace(*at)
+            elif chance < 0.8:
+                machine.now += 6 * SECOND
+
+    for call in case.calls:
+        call.make(driver)
+        work(random.randint(0, eagerness * 2))
+        if eagerness == 8 and random.random() < 0.3:
+            driver.flush()
+    work(random.choice([0, 10, 30]) * len(places))
+    driver.flush()
+    return driver
+
+
+def check(case, driver):
+    assert driver.dead_letters() == []
+    for step in case.steps:
+        if "name" in step:
+            assert tally(driver.rows(step["name"])) == case.expected[step["name"]], step["name"]
+            _check_changes(step, case.steps[step["inputs"][0]], driver.changes(step["name"]))
+    assert len(driver.late()) == case.late
+    for at, step in enumerate(case.steps):
+        if step["op"] == "aggregate" and step["limited"]:
+            held = [key for key in state(driver, f"step{at}") if key < tables.JOIN_SIZES]
+            assert held == [], "the horizon has passed every window"
+
+
+def _check_changes(output, input, changes):
+    # A keyless topic keeps no state, so it passes on a retraction that its source had too early.
+    trusting = output["op"] == "to_topic" and output["key"] is None and output["strays"]
+    rows, keys = Counter(), Counter()
+    for before, after in changes:
+        assert before or after
+        assert not (before and input.get("emit") == "final"), "a final row was changed"
+        for row, weight in (before, -1), (after, 1):
+            if row is not None:
+                rows[comparable(row.values())] += weight
+                assert trusting or rows[comparable(row.values())] >= 0, "retracted, and never emitted"
+                if output["key"] is not None:
+                    keys[key := comparable(row[field] for field in output["key"])] += weight
+                    assert keys[key] <= 1, "two rows at once for one key"
+    assert min(rows.values(), default=0) >= 0
+
+
+def state(driver, stage=None):
+    """The keys in state, but for each task's notes and the ids that `dedupe` remembers."""
+    return [
+        key
+        for (name, _), task in driver._machine.tasks.items()
+        for key, _ in task.store.scan(tables.ROWS, b"\xff")
+        if stage in (None, name) and key[:1] not in (tables.IDS, tables.IDS_BY_AGE)
+    ]

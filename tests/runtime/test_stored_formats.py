@@ -1,0 +1,139 @@
+"""Golden samples of all that tasks store. If one changes, running deployments need a new format number."""
+
+import json
+from pathlib import Path
+
+import msgspec
+import pytest
+
+from pipeline import (
+    Count,
+    DeadLetter,
+    Late,
+    Ledger,
+    Max,
+    PartitionHalted,
+    PipelineError,
+    Session,
+    Snapshot,
+    Sum,
+    Topology,
+)
+from pipeline.changelog import tables
+from pipeline.changelog.messages import Outgoing, Record
+from pipeline.plan.outline import Outline, check_change, outline
+from pipeline.plan.planner import Plan
+from pipeline.records.types import record_type
+from pipeline.records.wire import ChangeEncoder, Op, read_envelope
+from pipeline.runtime.reports import decode_reports
+from pipeline.testing import Driver
+from tests.testing.samples import NOW, Order, at
+
+GOLDEN = Path(__file__).with_name("stored_formats.json")
+
+
+def topology():
+    top = Topology("golden")
+    orders = top.source("orders", Order, merge=Snapshot())
+    entries = top.source("entries", Order, merge=Ledger(within="1h"), dedupe="1h")
+    limited = orders.limit_lateness("60s")
+    limited.aggregate(
+        "visits", by="group", window=Session("10s"), n=Count(), sum=Sum("amount"), top=Max("amount")
+    ).materialize("visits")
+    orders.join("pairs", entries, on="id", prefix="entry_").materialize("pairs")
+    orders.map(lambda row: Order(id=0, at=row.at)).materialize("latest")
+    return top
+
+
+def written():
+    """The driver after a fixed history, and every record that its tasks wrote, by topic."""
+    driver, records = Driver(topology(), now=NOW), {}
+    append = driver._machine.log.append
+
+    def noting(record, now):
+        if record.topic.startswith("golden-"):
+            records.setdefault(record.topic, []).append(
+                [None if each is None else each.hex() for each in record[2:]]
+            )
+        append(record, now)
+
+    driver._machine.log.append = noting
+    rows = [Order(id=1, at=at(100), amount=2**62), Order(id=2, at=at(105), amount=-3), Order(id=3, at=at(1))]
+    driver.snapshot("orders", rows, id="snapshot")
+    driver.append("entries", Order(id=1), id="entry")
+    driver.raw("orders", b"garbage", (9).to_bytes(8))
+    driver.flush()
+    return driver, records
+
+
+@pytest.fixture
+def golden():
+    return json.loads(GOLDEN.read_text())
+
+
+def test_parcels_state_and_projections_are_written_as_they_always_were(golden):
+    _, records = written()
+    assert records.keys() == golden["records"].keys()
+    for topic, found in records.items():
+        if topic.endswith(".state"):
+            assert dict(found) == dict(golden["records"][topic]), topic
+        elif topic.endswith((".shuffle", ".projection")):
+            assert found == golden["records"][topic], topic
+
+
+def test_the_samples_hold_every_table(golden):
+    states = [records for topic, records in golden["records"].items() if topic.endswith(".state")]
+    held = {bytes.fromhex(key[:2]) for records in states for key, value in records if value is not None}
+    named = {value for name, value in vars(tables).items() if name.isupper() and isinstance(value, bytes)}
+    assert held == named | set(tables.JOIN_SIDES)
+
+
+@pytest.mark.parametrize(("kind", "topic"), [(DeadLetter, "dead-letters"), (Late, "late")])
+def test_reports_are_read_and_written_as_they_always_were(golden, kind, topic):
+    driver, _ = written()
+    [(_, value)] = golden["records"][f"golden-v1.{topic}"]
+    value = bytes.fromhex(value)
+    [report] = decode_reports(kind, [Record(None, value, 0, 0)], driver._machine.schemas)
+    assert [report] == (driver.late() if kind is Late else driver.dead_letters())
+    encoder, op = ChangeEncoder(record_type(kind), source="golden"), Op.APPEND if kind is Late else Op.UPSERT
+    assert (
+        encoder.encode(op, None, report, id=read_envelope(value).id, system_time=driver._machine.now) == value
+    )
+
+
+def test_stored_state_is_taken_up_again(golden):
+    driver = Driver(topology(), now=NOW)
+    machine = driver._machine
+    for topic, records in golden["records"].items():
+        for record in records:
+            machine.log.append(
+                Outgoing(topic, 0, *(None if each is None else bytes.fromhex(each) for each in record)), 0
+            )
+    machine.restart()
+    for task in machine.tasks.values():
+        machine.log.purge(task.stage.topic, 0, task.position)
+    driver.delete("orders", Order, 1)
+    [visit] = driver.rows("visits")
+    assert (visit["window_start"], visit["n"], visit["sum"], visit["top"]) == (at(105), 1, -3, -3)
+    assert driver.rows("pairs") == []
+
+
+def test_a_stored_outline_still_matches_its_topology(golden):
+    stored, plan = msgspec.convert(golden["outline"], Outline), Plan(topology())
+    assert stored.structure == outline(plan).structure
+    assert check_change(stored, plan) == []
+
+
+def test_a_parcel_of_another_format_halts_its_task():
+    driver = Driver(topology(), now=NOW)
+    parcel = msgspec.msgpack.encode([2, "source.orders", "orders", 0, 0])
+    driver._machine.log.append(Outgoing("golden-v1.visits.shuffle", 0, None, parcel), 0)
+    with pytest.raises(PartitionHalted, match="not a parcel of format 1"):
+        driver.flush()
+
+
+def test_state_of_a_newer_format_is_refused():
+    driver = Driver(topology(), now=NOW)
+    driver._machine.log.append(Outgoing("golden-v1.visits.state", 0, tables.TASK, b"\x91\x02"), 0)
+    with pytest.raises(PipelineError, match=r"format 2.*Upgrade"):
+        driver.crash()
