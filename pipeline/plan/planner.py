@@ -50,6 +50,7 @@ class Projection:
     stage: Stage
     topic: str
     group: str
+    table: str
 
     @property
     def name(self) -> str:
@@ -65,11 +66,20 @@ def _regroups(node: Node) -> bool:
 
 
 class Plan:
-    """The names here are stable: clusters grant access by them, and stored state is found by them."""
+    """The names here are stable: clusters grant access by them, and stored state is found by them.
 
-    def __init__(self, topology: Topology, prefix: str = "") -> None:
+    Each backfill is a new generation, with names of its own. Whatever must outlast a swap is named from
+    `root`. While `backfilling`, a plan fills shadow tables, and must send no command and fire no subscriber.
+    """
+
+    def __init__(
+        self, topology: Topology, prefix: str = "", *, generation: int = 1, backfilling: bool = False
+    ) -> None:
         self.topology, self.prefix = topology, prefix
-        self.name = self.group = f"{prefix}{topology.name}-v{topology.version}"
+        self.generation, self.backfilling = generation, backfilling
+        self.root = f"{prefix}{topology.name}-v{topology.version}"
+        self._suffix = "" if generation == 1 else f"-g{generation}"
+        self.name = self.group = self.root + self._suffix
         self.control = f"{self.name}.control"
         self.late = f"{self.name}.late"
         self.dead_letters = f"{self.name}.dead-letters"
@@ -87,7 +97,12 @@ class Plan:
             )
 
     def topic_of(self, node: SourceNode | TopicNode) -> str:
-        return node.topic if isinstance(node, SourceNode) and node.external else self.prefix + node.topic
+        if isinstance(node, TopicNode):
+            return self.prefix + node.topic + self._suffix
+        return node.topic if node.external else self.prefix + node.topic
+
+    def of_generation(self, generation: int, *, backfilling: bool = False) -> "Plan":
+        return Plan(self.topology, self.prefix, generation=generation, backfilling=backfilling)
 
     @property
     def outputs(self) -> list[TopicNode]:
@@ -117,10 +132,14 @@ class Plan:
             for stage in homes:
                 stage.steps.append(node)
         if isinstance(node, ProjectionNode):
-            base = f"{self.name}.{node.projection}"
-            self.projections[node.projection] = Projection(
-                node, homes[0], f"{base}.projection", f"{base}.sink"
-            )
+            self._project(node, homes[0])
+
+    def _project(self, node: ProjectionNode, stage: Stage) -> None:
+        base = f"{self.name}.{node.projection}"
+        table = f"{node.table}__g{self.generation}" if self.backfilling else node.table
+        self.projections[node.projection] = Projection(
+            node, stage, f"{base}.projection", f"{base}.sink", table
+        )
 
     def _time(self, stage: Stage) -> None:
         """Marks are sent only where something waits on them. A join's progress is that of its left side."""

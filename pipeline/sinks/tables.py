@@ -27,7 +27,7 @@ def table_of(projection: Projection, owner: str = "") -> Table:
     shape = projection.node.shape
     types = [shape.type.fields[field] for field in shape.key or ()]
     natural = types and not any(type.nullable or type.kind == "float" for type in types)
-    return Table(projection.node.table, shape.type, shape.key if natural else None, owner)
+    return Table(projection.table, shape.type, shape.key if natural else None, owner)
 
 
 def latest(messages: Iterable[Message]) -> dict[bytes, Message]:
