@@ -102,10 +102,16 @@ class Sender(Step):
             spread[partition].append(item)
         return spread
 
+    def _can_wait(self, progress: Progress) -> bool:
+        """An idle stage's drift is marked twice a second at most. A leap is not drift, and goes at once."""
+        marked = self._marked
+        if marked is None or not progress.idle or marked[1:] != progress[1:]:
+            return False
+        just_marked = 0 < self.context.now - self._marked_at < SECOND // 2
+        return just_marked and progress.watermark - marked.watermark < 2 * SECOND
+
     def flush(self, progress: Progress) -> Progress:
-        drifting = progress.idle and self._marked and self._marked[1:] == progress[1:]
-        too_soon = drifting and self.context.now - self._marked_at < SECOND // 2
-        if self.destination.marked and progress != self._marked and not too_soon:
+        if self.destination.marked and progress != self._marked and not self._can_wait(progress):
             self._marked, self._marked_at = progress, self.context.now
             for partition in range(self.destination.partitions):
                 if not self._parcels[partition]:

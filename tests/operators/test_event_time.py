@@ -52,6 +52,20 @@ def test_a_partition_with_unread_backlog_is_not_idle():
     assert windows(driver) == {0: 3, 60: 1}
 
 
+def test_drift_reaches_later_stages_though_its_windows_take_several_commits(monkeypatch):
+    monkeypatch.setattr("pipeline.operators.aggregation.MOST_A_COMMIT", 1)
+
+    def steps(stream):
+        minutes = stream.aggregate("a", by="group", window=Tumbling("60s"), emit="after_watermark", n=Count())
+        return minutes.aggregate("b", window=Tumbling("60s"), emit="after_watermark", n=Sum("n"))
+
+    driver = drive(steps, idle_after="5s")
+    for group in "abc":
+        driver.append("in", event(10, group=group))
+    driver.advance("1h")
+    assert windows(driver) == {0: 3}
+
+
 def test_idleness_never_makes_a_window_final():
     driver = drive(by_minute("final", "10s"), idle_after="5s")
     send(driver, 10)
