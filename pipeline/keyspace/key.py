@@ -1,0 +1,251 @@
+"""One key, open for change. Each change to a cell is written to the store and logged as an op."""
+
+import hashlib
+import logging
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, get_args
+
+import msgspec
+
+from pipeline.keyspace.cells import CELL_CODEC, CELLS, HEADERS, Cells, deadline_slot, sized
+from pipeline.keyspace.errors import shown
+from pipeline.keyspace.ops import MAX_SUBKEY_BYTES, PIECE_BYTES, Action, Cell, KeyOp, KeyType, Part
+
+_PARTS = {part: sized(part.encode()) for part in get_args(Part)}
+_FIRST_PIECES = {part: name + sized(bytes(8)) for part, name in _PARTS.items()}
+_pack = CELL_CODEC.pack
+_log = logging.getLogger(__name__)
+
+
+@dataclass(slots=True)
+class Edit:
+    """What a source says of one key. `puts` can be iterated twice, and is in order for lists and streams."""
+
+    type: KeyType
+    version: int  # when this or the type changes, the key has been replaced
+    deadline: int  # in milliseconds since 1970, or 0 for none
+    extent: Any  # as the type's module defines it; None if it has not changed
+    puts: Iterable[tuple[bytes, Any]]
+    removes: Iterable[bytes] = ()
+    whole: bool = False  # `puts` holds every element
+
+
+class Rebuild(Exception):
+    """The edit is one that the type does not allow in place, so the key must be dropped and put again."""
+
+
+class Header(msgspec.Struct, array_like=True):
+    """What is kept for a key beside its cells. The last three belong to the type's module."""
+
+    type: KeyType
+    version: int
+    deadline: int = 0
+    head: int = 0
+    tail: int = 0
+    last: bytes = b""
+
+
+_encode_header = msgspec.msgpack.Encoder().encode
+_decode_header = msgspec.msgpack.Decoder(Header).decode
+
+
+def digest(name: bytes) -> bytes:
+    """Stands in for a name that is too long to carry."""
+    return name[:64] + b"..." + hashlib.sha256(name).hexdigest().encode()
+
+
+class Key:
+    """`header` means nothing unless the key `exists`."""
+
+    __slots__ = (
+        "_address",
+        "_cells",
+        "_prefix",
+        "_stored",
+        "exists",
+        "header",
+        "is_new",
+        "name",
+        "namespace",
+    )
+
+    def __init__(self, cells: Cells, namespace: str, name: bytes) -> None:
+        self._cells, self.namespace, self.name = cells, namespace, name
+        space = sized(namespace.encode())
+        self._address, self._prefix = space + name, CELLS + space + sized(name)
+        self._stored = stored = cells.store.get(HEADERS + self._address)
+        self.exists = stored is not None
+        self.header = Header("other", 0) if stored is None else _decode_header(stored)
+        self.is_new = False
+
+    def create(self, type: KeyType, version: int) -> None:
+        """Starts the key anew, with no cells."""
+        self.drop()
+        self.header, self.exists, self.is_new = Header(type, version), True, True
+
+    def drop(self) -> None:
+        if not self.exists:
+            return
+        cells, header = self._cells, self.header
+        self._log("drop", None, b"")
+        cells.store.put(HEADERS + self._address, None)
+        self.exists, self._stored = False, None
+        if header.type not in ("string", "json"):
+            cells.sweep(self._prefix)
+            return
+        # These have at most two cells, and finding them by a scan would cost more than all the rest.
+        self._erase("element", b"")
+        if header.deadline:
+            self._erase("expiry", b"")
+            cells.store.put(deadline_slot(header.deadline, self._address), None)
+
+    def pause(self) -> None:
+        """Call when the header agrees with the cells. There may be a commit."""
+        if self.exists and (packed := _encode_header(self.header)) != self._stored:
+            self._cells.store.staged[HEADERS + self._address] = self._stored = packed
+        self._cells.pause()
+
+    def put(
+        self,
+        subkey: bytes,
+        value: bytes | None = None,
+        score: float | None = None,
+        number: int | None = None,
+        part: Part = "element",
+    ) -> bool:
+        """Whether the cell has changed."""
+        if len(subkey) > MAX_SUBKEY_BYTES:
+            why = f"a field or member has {len(subkey):,} bytes, over the limit of {MAX_SUBKEY_BYTES:,}"
+            return self.omit(digest(subkey), why)
+        if value is not None and len(value) > PIECE_BYTES:
+            return self._put_pieces(subkey, value, number)
+        cells, header = self._cells, self.header
+        slot = self._prefix + _FIRST_PIECES[part] + sized(subkey)
+        old = None if self.is_new else cells.store.get(slot)
+        cell = Cell(
+            namespace=self.namespace,
+            key=self.name,
+            type=header.type,
+            part=part,
+            subkey=subkey,
+            value=value,
+            score=score,
+            number=number,
+        )
+        if (new := _pack(cell)) == old:
+            return False
+        if old is not None and len(old) > PIECE_BYTES:
+            self._erase_pieces(subkey, old, 1)
+        cells.write(slot, old, new)
+        self._log("put", part, subkey, value, score, number)
+        return True
+
+    def remove(self, subkey: bytes, number: int | None = None, part: Part = "element") -> None:
+        if len(subkey) > MAX_SUBKEY_BYTES:
+            subkey, part = digest(subkey), "omitted"
+        if self._erase(part, subkey):
+            self._log("remove", part, subkey, number=number)
+
+    def omit(self, subkey: bytes, why: str) -> bool:
+        """Leaves a cell in place of something that cannot be carried."""
+        if changed := self.put(subkey, why.encode(), part="omitted"):
+            what = "Part of key" if subkey else "Key"
+            _log.warning("%s %s is not captured: %s.", what, shown(self.name), why)
+        return changed
+
+    def expire_at(self, deadline: int) -> None:
+        header, store = self.header, self._cells.store
+        if header.deadline:
+            store.put(deadline_slot(header.deadline, self._address), None)
+        if deadline:
+            store.put(deadline_slot(deadline, self._address), b"\1")
+            self.put(b"", number=deadline, part="expiry")
+        else:
+            self.remove(b"", part="expiry")
+        header.deadline = deadline
+
+    def subkeys(self, part: Part = "element") -> Iterator[bytes]:
+        prefix = self._prefix + _FIRST_PIECES[part]
+        return (slot[len(prefix) + 4 :] for slot, _ in self._cells.entries(prefix))
+
+    def value(self, subkey: bytes) -> bytes | None:
+        """An element's whole value."""
+        if (first := self._cells.store.get(self._slot("element", subkey, 0))) is None:
+            return None
+        slots = [self._slot("element", subkey, piece) for piece in range(CELL_CODEC.unpack(first).pieces)]
+        return b"".join(CELL_CODEC.unpack(self._cells.store.get(slot) or b"").value for slot in slots)
+
+    def _slot(self, part: Part, subkey: bytes, piece: int) -> bytes:
+        return self._prefix + _PARTS[part] + sized(piece.to_bytes(8)) + sized(subkey)
+
+    def _put_pieces(self, subkey: bytes, value: bytes, number: int | None) -> bool:
+        cells, changed = self._cells, False
+        chunks = [value[start : start + PIECE_BYTES] for start in range(0, len(value), PIECE_BYTES)]
+        for piece, chunk in enumerate(chunks):
+            slot = self._slot("element", subkey, piece)
+            cell = Cell(
+                namespace=self.namespace,
+                key=self.name,
+                type=self.header.type,
+                subkey=subkey,
+                value=chunk,
+                number=number,
+                piece=piece,
+                pieces=len(chunks),
+            )
+            if (new := _pack(cell)) != (old := cells.store.get(slot)):
+                if piece == 0 and old is not None:
+                    self._erase_pieces(subkey, old, len(chunks))
+                cells.write(slot, old, new)
+                changed = True
+        if changed:
+            cells.count(len(value))
+            for piece, chunk in enumerate(chunks):
+                self._log("put", "element", subkey, chunk, None, number, piece, len(chunks))
+        return changed
+
+    def _erase(self, part: Part, subkey: bytes) -> bool:
+        slot = self._prefix + _FIRST_PIECES[part] + sized(subkey)
+        if (old := self._cells.store.get(slot)) is None:
+            return False
+        if len(old) > PIECE_BYTES:
+            self._erase_pieces(subkey, old, 1)
+        self._cells.write(slot, old, None)
+        return True
+
+    def _erase_pieces(self, subkey: bytes, first: bytes, keep: int) -> None:
+        for piece in range(keep, CELL_CODEC.unpack(first).pieces):
+            slot = self._slot("element", subkey, piece)
+            self._cells.write(slot, self._cells.store.get(slot), None)
+
+    def _log(
+        self,
+        action: Action,
+        part: Part | None,
+        subkey: bytes,
+        value: bytes | None = None,
+        score: float | None = None,
+        number: int | None = None,
+        piece: int = 0,
+        pieces: int = 1,
+    ) -> None:
+        header = self.header
+        is_slot = header.type == "list" and part == "element"
+        op = KeyOp(
+            action=action,
+            namespace=self.namespace,
+            key=self.name,
+            type=header.type,
+            part=part,
+            subkey=subkey,
+            value=value,
+            score=score,
+            number=number,
+            piece=piece,
+            pieces=pieces,
+            head=header.head if is_slot else None,
+            tail=header.tail if is_slot else None,
+            sequence=self._cells.sequence,
+        )
+        self._cells.ops.append(op)

@@ -1,0 +1,1 @@
+"""Replays the op log into Redis, Valkey or Kvrocks."""

@@ -1,0 +1,37 @@
+"""Keeps a capture or a mirror going through outages. Each attempt starts from what is committed."""
+
+import logging
+import time
+from collections.abc import Callable
+from threading import Event
+
+from pipeline.errors import PipelineError
+from pipeline.keyspace.errors import Stopped, Unreachable
+
+_PATIENCE = 120.0
+_LONGEST_PAUSE = 10.0
+_log = logging.getLogger(__name__)
+
+
+def keep_trying(
+    attempt: Callable[[], None], passing: tuple[type[PipelineError], ...], stop: Event, *, for_ever: bool
+) -> None:
+    """Returns when an attempt does, or on a stop. Unless `for_ever`, two minutes of failures are the end."""
+    pause, failing_since = 0.5, None
+    while not stop.is_set():
+        began = time.monotonic()
+        try:
+            return attempt()
+        except Stopped:
+            break
+        except passing as error:
+            now = time.monotonic()
+            if failing_since is None or now - began > _PATIENCE:
+                pause, failing_since = 0.5, now
+            if not for_ever and now - failing_since > _PATIENCE:
+                raise
+            pause = min(2 * pause, _LONGEST_PAUSE)
+            wait = max(pause, error.pause if isinstance(error, Unreachable) else 0)
+            _log.warning("%s Trying again in %.0f s, from the last commit.", error, wait)
+            stop.wait(wait)
+    return None
