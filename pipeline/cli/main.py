@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from pipeline.cli import dev, keyspace, plan, publish, query, run
+from pipeline.cli import dev, dlq, keyspace, plan, publish, query, run
 from pipeline.errors import PipelineError, StopTimedOut
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -17,6 +17,7 @@ app.command()(publish.publish)
 app.command()(run.run)
 app.command()(query.query)
 app.command()(plan.plan)
+app.add_typer(dlq.app, name="dlq")
 app.command()(keyspace.capture)
 app.command()(keyspace.mirror)
 

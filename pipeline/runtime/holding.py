@@ -4,6 +4,7 @@ import logging
 import time
 
 from pipeline.changelog.messages import Batch
+from pipeline.changelog.tables import TASK
 from pipeline.metrics import Level, Metrics, Tally
 from pipeline.operators.context import PartitionHalted
 from pipeline.plan.planner import Stage
@@ -35,6 +36,12 @@ class Holding:
         self.committed: int | None = None  # the input position
         self._backend: RocksBackend | None = None
         self._retry_at = 0.0
+        self._disk_trouble = ""
+
+    def not_ready(self) -> str:
+        if self.halt is not None:
+            return str(self.halt)
+        return "" if self.task else self._disk_trouble or f"restoring {self.label}"
 
     @property
     def can_open(self) -> bool:
@@ -69,9 +76,14 @@ class Holding:
         self.task = Task(
             site.deployment, self.stage, self.number, store, wall_clock(), start=start, halt=self.halt
         )
-        self.restore = None
+        self.restore, self._disk_trouble = None, ""
         if not self.task.halted:
             self._reader.start(self.input, self.task.position)
+
+    def touch(self) -> None:
+        """Make the task commit, though nothing has changed."""
+        if self.task is not None:
+            self.task.store.put(TASK, self.task.store.get(TASK))
 
     def drop(self) -> None:
         """Forget all that is not committed. The next `open` goes on from the changelog."""
@@ -91,7 +103,7 @@ class Holding:
             RocksBackend.wipe(self.path)
         else:
             _log.error("%s. Nothing is lost, and %s will be tried again.", error, self.label)
-            self._retry_at = time.monotonic() + _DISK_RETRY
+            self._retry_at, self._disk_trouble = time.monotonic() + _DISK_RETRY, str(error)
 
     def _close_backend(self) -> None:
         if self._backend is not None:

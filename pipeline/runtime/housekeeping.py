@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from pipeline.changelog.tables import TASK
 from pipeline.errors import BrokerError
 from pipeline.runtime.deploy import Site
 from pipeline.runtime.holding import Holding
@@ -35,12 +34,13 @@ class Housekeeping:
         self.check_topics()
         self.purge(holdings)
         self._sweep({holding.path for holding in holdings}, now)
-        if now - self._refreshed_at >= _REFRESH_EVERY:
+        if refresh := now - self._refreshed_at >= _REFRESH_EVERY:
             self._refreshed_at = now
-            # An empty commit shows that a quiet task's local state is still current.
-            for store in (holding.task.store for holding in holdings if holding.task):
+        # An empty commit shows that a quiet task's local state is still current, or that a halt still stands.
+        for holding in holdings:
+            if refresh or holding.halt:
                 with suppress(StateError):
-                    store.put(TASK, store.get(TASK))
+                    holding.touch()
         self._ran_at = time.monotonic()
 
     def check_topics(self) -> None:

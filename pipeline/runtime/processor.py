@@ -24,14 +24,13 @@ from pipeline.durations import SECOND
 from pipeline.errors import BrokerError
 from pipeline.metrics import Level, Metrics, Tally
 from pipeline.operators.context import Origin, PartitionHalted
-from pipeline.operators.letters import DeadLetter
 from pipeline.plan.fingerprint import fingerprint
 from pipeline.plan.outline import rebuild_advice
 from pipeline.runtime.deploy import Site
 from pipeline.runtime.engine import wall_clock
 from pipeline.runtime.holding import Holding
 from pipeline.runtime.housekeeping import Housekeeping
-from pipeline.runtime.reports import REQUEST, decode_reports
+from pipeline.runtime.requests import Requests
 from pipeline.runtime.slots import Slot
 from pipeline.runtime.task import Commit, Task
 from pipeline.runtime.topics import needs
@@ -39,7 +38,7 @@ from pipeline.state.store import Checkpoint, StateError
 from pipeline.transport.cluster import Partition
 from pipeline.transport.membership import Membership
 from pipeline.transport.reader import Reader
-from pipeline.transport.transactions import CommitFailed, Position, StateWrites, Transactions
+from pipeline.transport.transactions import CommitFailed, Outdated, Position, StateWrites, Transactions
 
 BATCH_RECORDS = 4_000
 _BACKLOG_INTERVALS = 10
@@ -72,7 +71,7 @@ class Processor:
         self._reader.start((plan.control, 0), None)
         self._housekeeping = Housekeeping(site, slot)
         self._holdings: dict[Partition, Holding] = {}
-        self._requests: dict[bytes, DeadLetter] = {}
+        self._requests = Requests(site.deployment.schemas)
         self._committed_at = time.monotonic()
         self._records = self._bytes = 0
         self._backlog = False
@@ -83,10 +82,7 @@ class Processor:
         reasons = [self._trouble] if self._trouble else []
         if self._membership.generation is None:
             reasons.append("waiting to join the group")
-        for holding in list(self._holdings.values()):
-            if holding.halt is not None or holding.task is None:
-                reasons.append(str(holding.halt or f"restoring {holding.label}"))
-        return reasons
+        return [*reasons, *filter(None, map(Holding.not_ready, list(self._holdings.values())))]
 
     def first_halt(self) -> PartitionHalted | None:
         """Of those whose earlier work has been committed. Safe from other threads."""
@@ -110,7 +106,8 @@ class Processor:
             holding.drop()
 
     def _report(self, error: Exception) -> None:
-        _log.warning("%s Going back to the last commit.", error)
+        level = logging.INFO if isinstance(error, Outdated) else logging.WARNING
+        _log.log(level, "%s Going back to the last commit.", error)
         self._trouble = str(error)
         self._metrics.add(Tally.RECOVERIES, self.name)
 
@@ -131,7 +128,7 @@ class Processor:
                 with self._contained(holding):
                     holding.apply(batch)
             else:
-                self._read_requests(batch)
+                self._requests.read(batch.messages)
         while self._reader.out_of_range:
             self._lose_position(self._reader.out_of_range.pop(), changelogs)
         return work
@@ -172,13 +169,6 @@ class Processor:
                         holding.open(ends[holding.changelog])
                     holding.run_if_restored()
         return None
-
-    def _read_requests(self, batch: Batch) -> None:
-        for message in batch.messages:
-            if (key := message.key() or b"").startswith(REQUEST):
-                self._requests.pop(key, None)
-                for letter in decode_reports(DeadLetter, [message], self._site.deployment.schemas):
-                    self._requests[key] = letter
 
     def _lose_position(self, partition: Partition, changelogs: dict[Partition, Holding]) -> None:
         self._housekeeping.check_topics()
@@ -221,30 +211,29 @@ class Processor:
 
     def _commit(self) -> None:
         self._committed_at, self._records, self._bytes = time.monotonic(), 0, 0
-        prepared = self._prepare() if self._transactions.ready else []
-        if not prepared:
+        if not self._transactions.ready:
+            return
+        if not (prepared := self._prepare()):
+            if len(self._running()) == len(self._holdings):
+                self._trouble = ""
             return
         commits = [commit for _, _, commit in prepared]
         try:
             ends = self._transactions.commit(
                 chain.from_iterable(commit.records for commit in commits),
                 [StateWrites((commit.changelog, commit.partition), commit.state) for commit in commits],
-                [
-                    Position((c.topic, c.partition), c.position, msgspec.json.encode(c.status).decode())
-                    for c in commits
-                ],
+                list(map(_position, commits)),
                 self._membership.generation,
             )
         except CommitFailed as error:
             self._report(error)
             for holding in self._holdings.values():
                 holding.drop()
-            self._requests.clear()
-            self._reader.start((self._site.plan.control, 0), None)
             return
         self._trouble = ""
         for holding, task, commit in prepared:
             holding.committed = commit.position
+            self._requests.applied(holding.stage.name, holding.number)
             self._count(holding, commit)
             task.store.cache_bytes = (self._site.settings.cache_mb << 20) // len(self._holdings)
             with self._contained(holding):
@@ -255,9 +244,8 @@ class Processor:
         prepared = []
         for holding, task in self._running():
             with self._contained(holding):
-                for key, letter in list(self._requests.items()) if not task.halted else ():
-                    if letter.id.startswith(f"{holding.stage.name}:{holding.number}:"):
-                        task.redrive(self._requests.pop(key))
+                for letter in self._requests.offer(holding.stage.name, holding.number, not task.halted):
+                    task.redrive(letter)
                 if commit := task.prepare(wall_clock()):
                     prepared.append((holding, task, commit))
         return prepared
@@ -301,6 +289,11 @@ class Processor:
         self._membership.close()
         self._transactions.close()
         self._reader.close()
+
+
+def _position(commit: Commit) -> Position:
+    status = msgspec.structs.replace(commit.status, halted_at=wall_clock() if commit.status.halted else 0)
+    return Position((commit.topic, commit.partition), commit.position, msgspec.json.encode(status).decode())
 
 
 def _estimate_bytes(batch: Batch) -> int:

@@ -47,6 +47,7 @@ class Status(msgspec.Struct, omit_defaults=True):
     horizon: int = BEGINNING
     busy: bool = False
     halted: str = ""
+    halted_at: int = 0  # when a worker last said so
 
 
 @dataclass

@@ -7,7 +7,7 @@ memory, keeps its seat in the group, and starts again from whatever position the
 import logging
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from pipeline.changelog.messages import Batch, Message
 from pipeline.durations import SECOND
@@ -15,7 +15,7 @@ from pipeline.errors import BrokerError
 from pipeline.metrics import Level, Metrics, Tally
 from pipeline.operators.letters import DeadLetter, row_json, safe_text
 from pipeline.plan.planner import Projection
-from pipeline.runtime.deploy import Site
+from pipeline.runtime.deploy import Site, StoredPlan
 from pipeline.runtime.engine import wall_clock
 from pipeline.runtime.reports import Reports
 from pipeline.runtime.slots import Slot
@@ -41,7 +41,11 @@ _log = logging.getLogger(__name__)
 
 
 def deployed_table(site: Site, projection: Projection) -> Table:
-    return table_of(projection, f"{projection.topic}@{site.stored.topics[projection.topic].id}")
+    return stored_table(site.stored, projection)
+
+
+def stored_table(stored: StoredPlan, projection: Projection) -> Table:
+    return table_of(projection, f"{projection.topic}@{stored.topics[projection.topic].id}")
 
 
 class Feed:
@@ -121,7 +125,8 @@ class Feed:
         batches = self._reader.read(BATCH_RECORDS, 0.05)
         if self._reader.out_of_range:
             self._reader.out_of_range.clear()
-            self._site.check_topics()
+            with suppress(BrokerError):
+                self._site.check_topics()
             with self._contained():
                 self._rebuild("has a position that its topic lacks")
                 raise Fenced

@@ -177,6 +177,16 @@ class Cluster:
 
         return self._retry(f"read the positions of group {group}", attempt)
 
+    def members(self, group: str) -> int:
+        """How many a group has. One that has died counts until its session times out."""
+
+        def attempt(timeout: float) -> int:
+            answer = self._admin.describe_consumer_groups([group], request_timeout=timeout)[group]
+            found = self._result(answer, unless=KafkaError.GROUP_ID_NOT_FOUND)
+            return len(found.members) if found else 0
+
+        return self._retry(f"describe group {group}", attempt)
+
     def purge(self, before: Mapping[Partition, int]) -> None:
         """Deletes the records below the given offsets."""
 

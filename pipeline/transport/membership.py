@@ -4,16 +4,21 @@ Reading is left to a Reader, which can be put at any offset at any moment. So a 
 wait for a sink without the group noticing, and nothing depends on how pause and seek meet a rebalance.
 """
 
+import logging
+import time
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 
-from confluent_kafka import OFFSET_END, Consumer, KafkaException, TopicPartition
+from confluent_kafka import OFFSET_END, Consumer, KafkaError, KafkaException, TopicPartition
 
 from pipeline.errors import BrokerError
 from pipeline.settings import Settings
 from pipeline.transport.cluster import Partition
 from pipeline.transport.config import consumer_config
 from pipeline.transport.failures import ConnectionWatch, is_forbidden, open_client
+
+_LEAVE_SECONDS = 3.0
+_log = logging.getLogger(__name__)
 
 
 class Membership:
@@ -27,9 +32,14 @@ class Membership:
         """
         self._lost: set[Partition] = set()
         ours = {"group.id": group, "group.instance.id": instance, "error_cb": self._watch.note}
-        config = {"heartbeat.interval.ms": 500} | consumer_config(settings, **ours)
-        self._consumer = open_client(Consumer, config)
-        self._consumer.subscribe(list(topics), self._assigned, self._revoked, self._revoked)
+        self._config = {"heartbeat.interval.ms": 500} | consumer_config(settings, **ours)
+        self._topics = list(topics)
+        self._consumer = self._join()
+
+    def _join(self) -> Consumer:
+        consumer = open_client(Consumer, self._config)
+        consumer.subscribe(self._topics, self._assigned, self._revoked, self._evicted)
+        return consumer
 
     def _assigned(self, consumer: Consumer, partitions: list[TopicPartition]) -> None:
         consumer.incremental_assign([TopicPartition(p.topic, p.partition, OFFSET_END) for p in partitions])
@@ -42,11 +52,26 @@ class Membership:
         self.owned -= gone
         self._lost |= gone
 
+    def _evicted(self, *_: object) -> None:
+        self._lost |= self.owned
+        self.owned, self.generation = set(), None
+
     def poll(self) -> set[Partition]:
         """Serve the group, without waiting. Returns what was taken away, even if it is in `owned` again."""
         while (message := self._consumer.poll(0)) is not None:
-            if (error := message.error()) and (error.fatal() or is_forbidden(error)):
+            if (error := message.error()) and is_forbidden(error):
                 raise BrokerError(f"Could not stay in group {self._group}: {self._watch.cause(error)}")
+            # Such a client does nothing more. A join that is retried as a broker fails can fence itself.
+            if error and error.code() == KafkaError._FATAL:
+                _log.warning(
+                    "Put out of group %s: %s Joining again. If this repeats, another worker has a copy of "
+                    "this state folder at the same path and host name: delete one of the copies.",
+                    *(self._group, self._watch.cause(error)),
+                )
+                with suppress(KafkaException):
+                    self._consumer.close()
+                self._evicted()
+                self._consumer = self._join()
         lost, self._lost = self._lost, set()
         return lost
 
@@ -60,7 +85,8 @@ class Membership:
         with suppress(KafkaException):
             # A static member that only closes keeps its seat until its session times out.
             self._consumer.unsubscribe()
-            for _ in range(100):
-                if self._consumer.poll(0.02) is None and not self.owned:
-                    break
-        self._consumer.close()
+            deadline = time.monotonic() + _LEAVE_SECONDS
+            while self._consumer.memberid() and time.monotonic() < deadline:
+                self._consumer.poll(0.01)
+        with suppress(KafkaException):
+            self._consumer.close()

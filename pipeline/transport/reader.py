@@ -24,12 +24,18 @@ class Reader:
         config = {"message.max.bytes": 2 * MAX_INTERNAL_BYTES} | consumer_config(settings, **ours)
         self._consumer = open_client(Consumer, config)
         self._reading: set[Partition] = set()
+        self._looked_up: set[str] = set()
         self.out_of_range: list[Partition] = []
         """Partitions that no longer hold the position asked for. Reading of them has stopped."""
 
     def start(self, partition: Partition, position: int | None) -> None:
         """Read from `position`, or if it is None, from the oldest record. Anything prefetched is dropped."""
         self.stop([partition])
+        if (topic := partition[0]) not in self._looked_up:
+            # Otherwise the first fetch would wait up to a second for the client's next scan of topics.
+            self._looked_up.add(topic)
+            with suppress(KafkaException):
+                self._consumer.list_topics(topic, 1)
         offset = OFFSET_BEGINNING if position is None else position
         self._consumer.incremental_assign([TopicPartition(*partition, offset)])
         self._reading.add(partition)
@@ -69,7 +75,7 @@ class Reader:
         if error.code() == KafkaError._AUTO_OFFSET_RESET and partition in self._reading:
             self.stop([partition])
             self.out_of_range.append(partition)
-        elif error.fatal() or is_forbidden(error) or error.code() in _UNREADABLE:
+        elif is_forbidden(error) or error.code() in _UNREADABLE:
             raise BrokerError(f"Could not read {partition[0]}[{partition[1]}]: {self._watch.cause(error)}")
 
     def close(self) -> None:
@@ -77,5 +83,10 @@ class Reader:
             self._consumer.close()
 
 
-# The client would skip such a batch and carry on.
-_UNREADABLE = (KafkaError._BAD_MSG, KafkaError._BAD_COMPRESSION, KafkaError._NOT_IMPLEMENTED)
+# The client would skip such a batch and carry on or, after a fatal error, fall silent.
+_UNREADABLE = (
+    KafkaError._FATAL,
+    KafkaError._BAD_MSG,
+    KafkaError._BAD_COMPRESSION,
+    KafkaError._NOT_IMPLEMENTED,
+)

@@ -1,10 +1,12 @@
 """One Kafka transaction, from start to end. It is open only while it is being written.
 
-After any failure the producer is spent. Its successor takes the same transactional id, which makes the broker
-finish or abort whatever was in doubt and refuse any request of the old one that is still on its way.
+If the group refuses the positions, as it does in a rebalance, the transaction is aborted. After any other
+failure the producer is spent. Its successor takes the same transactional id, which makes the broker finish or
+abort whatever was in doubt and refuse any request of the old one that is still on its way.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from confluent_kafka import KafkaError, KafkaException, Message, Producer, TopicPartition
@@ -20,10 +22,15 @@ _PATIENCE = 5.0
 """Seconds that a call waits before the caller gets its thread back, to serve its group or to stop."""
 
 _HOPELESS = (KafkaError.INVALID_TRANSACTION_TIMEOUT, KafkaError.MSG_SIZE_TOO_LARGE, KafkaError.INVALID_RECORD)
+_OUTDATED = (KafkaError.ILLEGAL_GENERATION, KafkaError.UNKNOWN_MEMBER_ID, KafkaError.FENCED_INSTANCE_ID)
 
 
 class CommitFailed(BrokerError):
     """The transaction did not commit, or may not have. Read what is committed, and go on from there."""
+
+
+class Outdated(CommitFailed):
+    """The group has moved on from the generation given. Nothing was committed."""
 
 
 class StateWrites(NamedTuple):
@@ -61,11 +68,13 @@ class Transactions:
         if self._producer is None:
             self._producer = open_client(Producer, self._config)
         try:
-            self._producer.init_transactions(_PATIENCE)
-            # Otherwise the first record for each topic would wait up to a second for the client's next scan.
+            # Otherwise the next call, and each topic's first record, would wait on the client's timers.
             for topic in self._topics:
                 self._producer.list_topics(topic, _PATIENCE)
+            self._producer.init_transactions(_PATIENCE)
         except KafkaException as failure:
+            if failure.args[0].retriable():  # the request goes on, and a slow broker may yet answer it
+                raise CommitFailed(self._explain(failure.args[0])) from None
             raise self._fail(failure.args[0]) from None
         self.ready = True
 
@@ -88,8 +97,17 @@ class Transactions:
                 self._send_positions(positions, generation)
             self._end()
         except KafkaException as failure:
-            raise self._fail(failure.args[0]) from None
+            if (error := failure.args[0]).code() in _OUTDATED:
+                self._abort()
+                raise Outdated("The group is sharing out its tasks again.") from None
+            raise self._fail(error) from None
         return ends
+
+    def _abort(self) -> None:
+        try:
+            self._producer.abort_transaction(_PATIENCE)
+        except KafkaException:
+            self.close()
 
     def _write(
         self, records: Iterable[Outgoing], state: Sequence[StateWrites], ends: dict[Partition, int]
@@ -132,13 +150,14 @@ class Transactions:
     def _fail(self, error: KafkaError) -> BrokerError:
         self.close()
         kind = BrokerError if is_forbidden(error) or error.code() in _HOPELESS else CommitFailed
-        return kind(f"Could not commit to Kafka: {self._watch.cause(error)}")
+        return kind(self._explain(error))
+
+    def _explain(self, error: KafkaError) -> str:
+        return f"Could not commit to Kafka: {self._watch.cause(error)}"
 
     def close(self) -> None:
         producer, self._producer, self.ready = self._producer, None, False
         if producer is not None:
-            producer.purge(blocking=False)
-            try:
+            with suppress(KafkaException):  # a fatal error is raised again from here
+                producer.purge(blocking=False)
                 producer.poll(0)
-            except KafkaException:
-                return  # a fatal error is raised again from here, and has been reported already

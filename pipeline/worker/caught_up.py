@@ -16,6 +16,7 @@ import msgspec
 from pipeline.errors import BrokerError, PipelineError
 from pipeline.plan.planner import Projection
 from pipeline.runtime.deploy import Site
+from pipeline.runtime.requests import queued
 from pipeline.runtime.task import Status
 from pipeline.sinks.contract import SinkUnavailable
 from pipeline.sinks.feed import deployed_table
@@ -40,9 +41,11 @@ class CaughtUp:
         self._site, self._report, self._check = site, report, check
         self.cancelled = threading.Event()
         stages = site.plan.stages.values()
+        self._topics = [stage.topic for stage in stages]
         self._ends = {stage.topic: self._note_ends(stage.topic) for stage in stages if stage.is_source}
-        # A halt that an earlier run left behind is tried again by this one, and counts only if it comes back.
-        self._inherited = dict(site.cluster.committed(site.plan.group))
+        # A halt that an earlier run left behind is tried again by this one. It counts only once a live worker
+        # has reported it anew.
+        self._inherited = self._patiently(lambda: site.cluster.committed(site.plan.group))
 
     def _patiently(self, ask: Callable[[], T]) -> T:
         while not self.cancelled.is_set():
@@ -81,6 +84,17 @@ class CaughtUp:
                 return
             self.cancelled.wait(0.1)
 
+    def _await_redrives(self) -> None:
+        def ask() -> set[str]:
+            self._stage_positions({at: 0 for topic in self._topics for at in self._site.partitions(topic)})
+            return queued(self._site.cluster, self._site.plan)
+
+        left = first = self._patiently(ask)
+        while left:
+            self._report("redrives", len(first) - len(left), len(first))
+            self.cancelled.wait(0.2)
+            left = left & self._patiently(ask)
+
     def _await_projection(self, projection: Projection) -> None:
         table, topic = deployed_table(self._site, projection), projection.topic
         with closing(sink_of(projection, self._site.settings)) as sink:
@@ -93,6 +107,7 @@ class CaughtUp:
     def wait(self) -> bool:
         """Returns False if it was cancelled."""
         try:
+            self._await_redrives()
             for stage in self._site.plan.stages.values():
                 ends = self._ends.get(stage.topic) or self._note_ends(stage.topic)
                 self._await(stage.name, ends, partial(self._stage_positions, ends))

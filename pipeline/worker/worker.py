@@ -2,7 +2,9 @@
 
 import gc
 import logging
+import signal
 import socket
+import sys
 import threading
 from collections.abc import Callable, Sequence
 
@@ -22,6 +24,7 @@ from pipeline.sinks.feed import Feed
 from pipeline.worker.caught_up import CaughtUp, Report
 
 _TEXT = "text/plain; charset=utf-8"
+_STOPPED_EARLY = "Stopped before it had caught up. Nothing is lost: run it again to go on."
 _log = logging.getLogger(__name__)
 
 
@@ -54,6 +57,8 @@ def run_worker(plan: Plan, settings: Settings, until_caught_up: Report | None = 
     """Blocks until a signal or, given a function to report progress to, until the worker has caught up."""
     if not native.AVAILABLE:
         _log.warning("The compiled codec is missing, so this runs on fastavro, several times slower.")
+    # Until the host takes the signals over, there is nothing to drain.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(f"error: {_STOPPED_EARLY}" if until_caught_up else 0))
     site = deploy(plan, settings)
     slot, metrics = Slot(settings.state_dir / plan.name), Metrics()
     feeds = [Feed(site, slot, metrics, projection) for projection in plan.projections.values()]
@@ -73,10 +78,12 @@ def run_worker(plan: Plan, settings: Settings, until_caught_up: Report | None = 
         try:
             if caught_up.wait():
                 _log.info("Caught up")
+                done.set()
                 host.stop()
         except Exception as error:
             host.stop(error)
 
+    done = threading.Event()
     caught_up = CaughtUp(site, until_caught_up, check) if until_caught_up else None
     watcher = threading.Thread(target=watch, args=[caught_up], daemon=True)
     if caught_up:
@@ -91,4 +98,6 @@ def run_worker(plan: Plan, settings: Settings, until_caught_up: Report | None = 
         if caught_up:
             caught_up.cancelled.set()
             watcher.join(1)
+    if caught_up and not done.is_set():
+        raise PipelineError(_STOPPED_EARLY)
     _log.info("Stopped")

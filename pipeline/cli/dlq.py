@@ -1,0 +1,160 @@
+"""`pipeline dlq`: see what could not be applied, and send it through again."""
+
+import json
+import sys
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from pipeline.cli.loading import load_topology
+from pipeline.cli.options import TopologyArgument, with_settings
+from pipeline.cli.output import Format, plain, print_rows, printable, progress, start_logging
+from pipeline.durations import SECOND, duration_micros
+from pipeline.errors import PipelineError, SettingsError
+from pipeline.operators.letters import DeadLetter, Late
+from pipeline.plan.planner import Plan
+from pipeline.records.types import record_type
+from pipeline.settings import Settings
+
+if TYPE_CHECKING:
+    from pipeline.runtime.letterbox import Letterbox
+
+app = typer.Typer(no_args_is_help=True, help="List, show and redrive dead letters.")
+
+Step = Annotated[str | None, typer.Option(metavar="NAME", help="Only those of this step.")]
+_COLUMNS = ("id", "kind", "status", "step", "topic", "partition", "offset", "error")
+_MOST_NAMED = 20
+
+
+def _open(topology: str, settings: Settings) -> "Letterbox":
+    from pipeline.runtime.letterbox import Letterbox
+
+    start_logging()
+    return Letterbox(Plan(load_topology(topology), settings.prefix), settings)
+
+
+def _fields(report: DeadLetter | Late) -> dict[str, Any]:
+    return record_type(type(report)).as_dict(report)
+
+
+def _find(letters: dict[str, DeadLetter], id: str) -> DeadLetter:
+    if id not in letters:
+        raise PipelineError(f"There is no dead letter {id!r}. `pipeline dlq list --all` shows their ids.")
+    return letters[id]
+
+
+@app.command("list")
+@with_settings
+def list_letters(
+    topology: TopologyArgument,
+    settings: Settings,
+    all: Annotated[bool, typer.Option("--all", help="Also those that were redriven or refused.")] = False,
+    late: Annotated[bool, typer.Option("--late", help="List the late topic instead.")] = False,
+    step: Step = None,
+    format: Annotated[Format, typer.Option()] = "table",
+) -> None:
+    """List the open dead letters, oldest first."""
+    from pipeline.runtime.requests import queued
+
+    box = _open(topology, settings)
+    if late:
+        halves = (_fields(half) for half in box.late() if step in (None, half.step))
+        print_rows(list(record_type(Late).fields), halves, format)
+        return
+    waiting = queued(box.cluster, box.plan)
+    rows = (
+        {column: getattr(letter, column) for column in _COLUMNS}
+        | ({"status": "queued"} if letter.status == "open" and letter.id in waiting else {})
+        for letter in box.letters().values()
+        if (all or letter.status == "open") and step in (None, letter.step)
+    )
+    print_rows(_COLUMNS, rows, format)
+
+
+@app.command()
+@with_settings
+def show(
+    topology: TopologyArgument,
+    id: Annotated[str, typer.Argument(metavar="ID", help="As `pipeline dlq list` gives it.")],
+    settings: Settings,
+    raw: Annotated[bool, typer.Option("--raw", help="Write only the value's own bytes.")] = False,
+) -> None:
+    """Print one dead letter in full, as JSON. Its key and value are in base64."""
+    letter = _find(_open(topology, settings).letters(), id)
+    if not raw:
+        print(json.dumps(plain(_fields(letter)), indent=2))
+    elif sys.stdout.isatty():
+        raise SettingsError("--raw writes bytes that could upset a terminal. Send them to a file or a pipe.")
+    elif letter.value is None:
+        raise PipelineError(f"Dead letter {id} has no bytes. Leave out --raw to see what it has.")
+    else:
+        sys.stdout.buffer.write(letter.value)
+
+
+@app.command()
+@with_settings
+def redrive(
+    topology: TopologyArgument,
+    settings: Settings,
+    ids: Annotated[list[str] | None, typer.Argument(metavar="[ID]...", show_default=False)] = None,
+    all: Annotated[bool, typer.Option("--all", help="Every open letter.")] = False,
+    step: Step = None,
+    wait: Annotated[str, typer.Option(metavar="TIME", help="How long to wait for a silent worker.")] = "30s",
+) -> None:
+    """Send dead letters through again, once. Exits 1 if any is refused or fails again."""
+    from pipeline.sinks.redrive import redrive_rows
+
+    if bool(ids) == (all or step is not None):
+        raise SettingsError("Say which letters to redrive: their ids, or else --step NAME or --all.")
+    patience = duration_micros(wait, "--wait", zero=True) / SECOND
+    box = _open(topology, settings)
+    before = box.letters()
+    named = [_find(before, id) for id in dict.fromkeys(ids or ())]
+    _name(f"{each.id} was {each.status} before. {each.note}" for each in named if each.status != "open")
+    chosen = [
+        each for each in named or before.values() if each.status == "open" and step in (None, each.step)
+    ]
+    projections = {projection.topic: projection for projection in box.plan.projections.values()}
+    of_tasks = [each for each in chosen if each.kind != "sink" and each.stage in box.plan.stages]
+    of_sinks = [each for each in chosen if each.kind == "sink" and each.topic in projections]
+    for id in {each.id for each in chosen} - {each.id for each in (*of_tasks, *of_sinks)}:
+        orphaned: dict[str, Any] = {"status": "refused", "note": "Its step is no longer in the topology."}
+        box.record(DeadLetter(**_fields(before[id]) | orphaned))
+    with progress() as report:
+        box.request(of_tasks)
+        for topic, projection in projections.items():
+            if rows := [each for each in of_sinks if each.topic == topic]:
+                for done, _ in enumerate(redrive_rows(box, projection, rows), 1):
+                    report(projection.name, done, len(rows))
+        waiting = [each.id for each in of_tasks]
+        box.await_outcomes(waiting, patience, lambda done: report("redrives", done, len(waiting)))
+    _tell_outcomes(chosen, before, box.letters())
+
+
+def _name(lines: Iterable[str]) -> None:
+    for number, line in enumerate(lines):
+        if number == _MOST_NAMED:
+            print("... and more: see `pipeline dlq list --all`.")
+            break
+        print(printable(line).strip())
+
+
+def _tell_outcomes(
+    chosen: list[DeadLetter], before: dict[str, DeadLetter], now: dict[str, DeadLetter]
+) -> None:
+    # What fails again at a task is a new letter from the same origin. A refused row keeps its letter.
+    origins = {(each.topic, each.partition, each.offset) for each in chosen}
+    again = [e for id, e in now.items() if id not in before and (e.topic, e.partition, e.offset) in origins]
+    outcomes = [now[each.id] for each in chosen]
+    redriven = max(sum(each.status == "redriven" for each in outcomes) - len(again), 0)
+    again += [each for each in outcomes if each.status == "open" and each.kind == "sink"]
+    refused = [each for each in outcomes if each.status == "refused"]
+    left = sum(each.status == "open" and each.kind != "sink" for each in outcomes)
+    _name(f"{each.id} is refused. {each.note}" for each in refused)
+    _name(f"{each.id} is open, having failed again: {each.error}" for each in again)
+    print(f"{redriven} redriven, {len(again)} failed again, {len(refused)} refused, {left} queued.")
+    if left:
+        print("No worker has taken what is queued. One will as soon as it runs those partitions.")
+    if again or refused:
+        raise typer.Exit(1)

@@ -1,0 +1,55 @@
+"""Requests to redrive dead letters, as they wait on the control topic.
+
+The transaction that applies a request also deletes it. A request that is applied twice does nothing the
+second time, so a worker may keep one for too long, and must never forget one early.
+"""
+
+from collections.abc import Iterable
+from itertools import islice
+
+from pipeline.changelog.messages import Message
+from pipeline.operators.letters import DeadLetter
+from pipeline.plan.planner import Plan
+from pipeline.records.wire import SchemaStore
+from pipeline.runtime.reports import REQUEST, decode_reports
+from pipeline.transport.cluster import Cluster
+
+_PER_COMMIT = 500
+
+
+def queued(cluster: Cluster, plan: Plan) -> set[str]:
+    """The ids of the letters whose requests are waiting for one of the plan's tasks."""
+    latest = {message.key() or b"": message.value() is not None for message in cluster.read(plan.control)}
+    ids = (key[len(REQUEST) :].decode() for key, live in latest.items() if live and key.startswith(REQUEST))
+    return {id for id in ids if id.partition(":")[0] in plan.stages}
+
+
+class Requests:
+    """Every worker holds all of them, since any task may come to it."""
+
+    def __init__(self, schemas: SchemaStore) -> None:
+        self._schemas = schemas
+        self._waiting: dict[str, dict[str, Message]] = {}  # by task, then by letter
+        self._offered: dict[str, list[str]] = {}
+
+    def read(self, messages: Iterable[Message]) -> None:
+        for message in messages:
+            if (key := message.key() or b"").startswith(REQUEST):
+                id = key[len(REQUEST) :].decode(errors="replace")
+                waiting = self._waiting.setdefault(id.rpartition(":")[0], {})
+                if message.value() is None:
+                    waiting.pop(id, None)
+                else:
+                    waiting[id] = message
+
+    def offer(self, stage: str, partition: int, able: bool) -> Iterable[DeadLetter]:
+        """The letters for a task's next commit. They are offered again until `applied` is called."""
+        task = f"{stage}:{partition}"
+        waiting = self._waiting.get(task, {})
+        ids = self._offered[task] = list(islice(waiting, _PER_COMMIT if able else 0))
+        return decode_reports(DeadLetter, [waiting[id] for id in ids], self._schemas) if ids else ()
+
+    def applied(self, stage: str, partition: int) -> None:
+        task = f"{stage}:{partition}"
+        for id in self._offered.pop(task, ()):
+            del self._waiting[task][id]
