@@ -1,0 +1,45 @@
+"""What the benchmarks share: a broker, and the cost of a child process."""
+
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory, TemporaryFile
+from typing import NamedTuple
+
+from pipeline.dev.kafka import LocalKafka
+
+
+class Cost(NamedTuple):
+    cpu: float  # seconds, user and system, in all threads
+    wall: float
+    peak_mb: float
+
+
+def measure(*arguments: str, env: Mapping[str, str] | None = None) -> Cost:
+    """Run Python with these arguments, to its end."""
+    began = time.perf_counter()
+    with TemporaryFile() as log:
+        command = [sys.executable, *arguments]
+        child = subprocess.Popen(command, env={**os.environ, **(env or {})}, stdout=log, stderr=log)
+        _, status, usage = os.wait4(child.pid, 0)
+        child.returncode = os.waitstatus_to_exitcode(status)
+        if child.returncode:
+            log.seek(0)
+            sys.exit(f"{' '.join(arguments)} failed:\n{log.read().decode()}")
+    peak = usage.ru_maxrss / (1 << 20 if sys.platform == "darwin" else 1 << 10)
+    return Cost(usage.ru_utime + usage.ru_stime, time.perf_counter() - began, peak)
+
+
+@contextmanager
+def scratch_and_broker(brokers: str | None) -> Iterator[tuple[Path, str]]:
+    """A temporary folder, and the given brokers or else a real Kafka of our own."""
+    with TemporaryDirectory() as folder:
+        if brokers:
+            yield Path(folder), brokers
+        else:
+            with LocalKafka(Path(folder) / "kafka") as kafka:
+                yield Path(folder), kafka.brokers
