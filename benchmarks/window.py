@@ -39,7 +39,9 @@ def run_worker(brokers: str, prefix: str, folder: Path, version: int, expected: 
     """A new version of the topology reads the topic from its start."""
     folder = folder / f"{prefix}{version}"
     folder.mkdir()
-    (file := folder / "job.py").write_text(f"from benchmarks.orders import topology\ntopology.version = {version}\n")
+    (file := folder / "job.py").write_text(
+        f"from benchmarks.orders import topology\ntopology.version = {version}\n"
+    )
     env = {"PIPELINE_BROKERS": brokers, "PIPELINE_PREFIX": prefix, "PIPELINE_STATE_DIR": str(folder)}
     cost = measure("-m", "pipeline", "run", str(file), "--until-caught-up", env=env)
     with closing(sqlite3.connect(folder / "projections.db")) as database:
@@ -68,7 +70,9 @@ def main() -> None:
                 costs.setdefault(("worker", records), []).append(worker)
 
     print(f"{options.records:,} records, median of {options.rounds} rounds\n")
-    print(f"{'':10} {'CPU s (range)':>20} {'start-up s':>11} {'µs a record':>12} {'wall s':>7} {'peak MB':>8}")
+    print(
+        f"{'':10} {'CPU s (range)':>20} {'start-up s':>11} {'µs a record':>12} {'wall s':>7} {'peak MB':>8}"
+    )
     whole, net = {}, {}
     for name in "bare loop", "worker":
         runs = costs[name, options.records]

@@ -35,7 +35,7 @@ class Arrivals:
     log_times: Callable[[], Sequence[int]]
 
     def only_adds(self) -> bool:
-        return self.ops.count(APPEND) + self.ops.count(UPSERT) == len(self.ops)
+        return self.ops.count(APPEND) == len(self.ops) or set(self.ops) <= {APPEND, UPSERT}
 
 
 class Reporter(Protocol):

@@ -79,7 +79,7 @@ class Aggregation(Receiver):
         """Take whole rows, whose sender could not be sure that their windows were still held."""
         origin_of = dict(zip(map(id, halves.rows), origins, strict=True))
         for measured, taken in self.attempt(self._folder.measure, halves):
-            late = [self._groups.is_behind(pane, self._note.horizon) for _, pane in measured.groups]
+            late = [self._groups.is_behind(pane, self._note.horizon) for pane in measured.panes]
             for row, weight in compress(zip(taken.rows, taken.weights, strict=True), late):
                 self._send_late(origin_of[id(row)], row, weight)
             self._folder.add(measured, [0 if out else w for w, out in zip(taken.weights, late, strict=True)])

@@ -3,12 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from operator import attrgetter
 from typing import Any
 
 from pipeline.changelog.messages import LOG_APPEND_TIME, Message
 from pipeline.changelog.tables import BEGINNING
-from pipeline.records.columns import micros
+from pipeline.records import columns
 
 
 @dataclass(frozen=True)
@@ -23,6 +22,18 @@ def log_times(messages: Sequence[Message]) -> list[int]:
     return [message.timestamp()[1] * 1_000 for message in messages]
 
 
+def _vouched_for(timing: Timing, messages: Sequence[Message], time: int) -> bool:
+    """The broker's timestamps rise through a batch, so the first can vouch for the rest."""
+    kind, first = messages[0].timestamp()
+    return kind == LOG_APPEND_TIME and time <= first * 1_000 + timing.max_ahead
+
+
+def believed_latest(timing: Timing, messages: Sequence[Message], rows: list[Any]) -> int | None:
+    """The batch's highest event time, or None if its records must be judged one by one."""
+    latest = BEGINNING if timing.field is None else columns.latest(rows, timing.field, BEGINNING)
+    return latest if latest == BEGINNING or _vouched_for(timing, messages, latest) else None
+
+
 def believed_times(
     timing: Timing, messages: Sequence[Message], rows: list[Any], watermarks: dict[int, int]
 ) -> tuple[list[int], int]:
@@ -33,12 +44,10 @@ def believed_times(
     times, doubted = [BEGINNING] * len(rows), 0
     if timing.field is not None:
         present = [row for row in rows if row is not None]
-        found = micros(map(attrgetter(timing.field), present))
+        found = columns.times(present, timing.field)
         taking = iter(found)
         times = found if len(found) == len(rows) else [BEGINNING if r is None else next(taking) for r in rows]
-        kind, first = messages[0].timestamp()
-        # The broker's timestamps rise through a batch, so the first can vouch for the rest.
-        if kind != LOG_APPEND_TIME or max(times) > first * 1_000 + timing.max_ahead:
+        if not _vouched_for(timing, messages, max(times)):
             for index, stamp in enumerate(log_times(messages)):
                 if times[index] > stamp + timing.max_ahead:
                     times[index] = BEGINNING

@@ -14,7 +14,8 @@ class Exact:
     _unit = 1
 
     def integers(self, values: Iterable[Any]) -> list[int]:
-        return [value or 0 for value in values]
+        found = list(values)
+        return found if all(found) else [value or 0 for value in found]
 
     def total(self, total: int) -> Any:
         return total

@@ -23,10 +23,11 @@ from pipeline.changelog.tables import BEGINNING, END
 from pipeline.durations import SECOND
 from pipeline.errors import RowError
 from pipeline.metrics import Tally
-from pipeline.operators.clock import Timing, believed_times, log_times, running_max
+from pipeline.operators.clock import Timing, believed_latest, believed_times, log_times, running_max
 from pipeline.operators.context import Context, PartitionHalted, Progress
 from pipeline.operators.letters import DeadLetter, describe
 from pipeline.operators.step import Step
+from pipeline.records.columns import longest
 from pipeline.records.keys import Placement
 from pipeline.records.rows import RowCodec
 from pipeline.records.types import RecordType
@@ -91,7 +92,7 @@ class Intake(Step):
         self._arrivals = Arrivals(changes.ops, changes.befores, changes.afters, keys, changes.controls, times)
         for index, error in changes.failures.items():
             self.refuse(index, error)
-        if max(map(len, filter(None, values)), default=0) > MAX_ROW_BYTES:
+        if longest(values) > MAX_ROW_BYTES:
             for index, value in enumerate(values):
                 if value and len(value) > MAX_ROW_BYTES:
                     self.refuse(
@@ -169,11 +170,14 @@ class Intake(Step):
             note.idle = False
             note.risky_before = context.risky_before = context.now + timing.max_ahead + _WAKING_SLACK
         published = {at: time for at, (_, time) in arrivals.controls.items() if arrivals.ops[at] == WATERMARK}
-        times, doubted = believed_times(timing, context.messages, arrivals.afters, published)
-        self.count(Tally.FUTURE_EVENTS, doubted)
-        if self._reading.limited:
-            context.clocks = running_max(note.clock, times)
-        note.clock = context.clock = max(note.clock, max(times))
+        exact = published or self._reading.limited
+        latest = None if exact else believed_latest(timing, context.messages, arrivals.afters)
+        if latest is None:
+            times, doubted = believed_times(timing, context.messages, arrivals.afters, published)
+            self.count(Tally.FUTURE_EVENTS, doubted)
+            context.clocks = running_max(note.clock, times) if self._reading.limited else ()
+            latest = max(times)
+        note.clock = context.clock = max(note.clock, latest)
 
     def _write_letters(self) -> None:
         """In log order, so that runs of failures count rightly, and a later change overtakes a letter."""

@@ -1,23 +1,21 @@
 """limit_lateness. Each half is judged against its own partition's clock, so a replay judges alike."""
 
-from operator import attrgetter
-
 from pipeline.changelog.halves import DERIVED, Halves
 from pipeline.changelog.tables import BEGINNING
 from pipeline.durations import duration_text, from_micros
 from pipeline.operators.context import Context, Progress
 from pipeline.operators.step import Step
-from pipeline.records.columns import micros
+from pipeline.records import columns
 
 
 class LimitLateness(Step):
     def __init__(self, name: str, context: Context, time: str, limit: int) -> None:
         super().__init__(name, context)
-        self._time, self._limit = attrgetter(time), limit
+        self._time, self._limit = time, limit
 
     def push(self, halves: Halves) -> None:
         context, limit = self.context, self._limit
-        times = micros(map(self._time, halves.rows))
+        times = columns.times(halves.rows, self._time)
         if min(times) >= context.clock - limit:
             self.emit(halves)
             return

@@ -8,13 +8,13 @@ Aggregates ask the layout for the terms and multisets that they need, and share 
 
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
-from operator import attrgetter
 from typing import Any
 
 import msgspec
 
 from pipeline.errors import DefinitionError
 from pipeline.operators.exact import Exact, exact_for
+from pipeline.records.columns import column
 from pipeline.records.keys import OrderedCodec
 from pipeline.records.types import FieldType, RecordType
 from pipeline.state.store import Store, prefix_end
@@ -114,13 +114,12 @@ class Layout:
         """The term that counts rows where the field is not null."""
         if not self._field(field, user).nullable:
             return 0
-        get = attrgetter(field)
-        return self.add_terms(("count", field), 1, lambda rows: [[v is not None for v in map(get, rows)]])
+        return self.add_terms(
+            ("count", field), 1, lambda rows: [[v is not None for v in column(rows, field)]]
+        )
 
     def sum_of(self, field: str, exact: Exact) -> int:
-        get = attrgetter(field)
-        return self.add_terms(("sum", field), 1, lambda rows: [exact.integers(map(get, rows))])
+        return self.add_terms(("sum", field), 1, lambda rows: [exact.integers(column(rows, field))])
 
     def values_of(self, field: str, user: object) -> Multiset:
-        get = attrgetter(field)
-        return self.add_multiset(field, [self.kept(field, user)], lambda rows: list(map(get, rows)))
+        return self.add_multiset(field, [self.kept(field, user)], lambda rows: column(rows, field))

@@ -1,10 +1,11 @@
 """The first half of an aggregate: rows are added up by group and pane before they are shuffled."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import count, islice, repeat
-from operator import attrgetter, itemgetter
+from itertools import islice, repeat
+from operator import itemgetter
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import msgspec
@@ -18,7 +19,7 @@ from pipeline.operators.layout import Column, Layout
 from pipeline.operators.shuffle import PARCEL_BYTES, Destination, Key, Partial, Sender, cut
 from pipeline.operators.step import pack_checked
 from pipeline.operators.windows import Window
-from pipeline.records.columns import micros
+from pipeline.records.columns import add_at, column, longest, number_groups, times
 from pipeline.records.rows import RowCodec
 from pipeline.records.types import RecordType
 
@@ -34,9 +35,8 @@ class EventTime(NamedTuple):
     field: str
     less: int = 0
 
-    def of(self, rows: list[Any]) -> list[int]:
-        times = micros(map(attrgetter(self.field), rows))
-        return [time - self.less for time in times] if self.less else times
+    def of(self, rows: list[Any], pane: int = 1) -> list[int]:
+        return times(rows, self.field, self.less, pane)
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,8 @@ class Grouping:
 
 
 class _Measured(NamedTuple):
-    groups: list[tuple[Any, int]]
+    keys: list[Any]
+    panes: list[int]
     terms: list[list[int]]
     values: list[list[Any]]
 
@@ -69,7 +70,8 @@ class Folder:
         self._reset()
 
     def _reset(self) -> None:
-        self._slots: dict[tuple[Any, int], int] = defaultdict(count().__next__)
+        self._groups: list[tuple[Any, int]] = []  # key and pane
+        self._numbers: dict[int, dict[Any, int]] = {}
         self._totals: list[list[int]] = [[] for _ in range(self._grouping.layout.width)]
         self._values: list[dict[tuple[int, Any], int]] = [defaultdict(int) for _ in self._multisets]
 
@@ -77,36 +79,32 @@ class Folder:
         """All the work that can fail on a bad row. It changes nothing."""
         grouping = self._grouping
         for field in self._texts:
-            if max(map(len, filter(None, map(attrgetter(field), rows))), default=0) > LONGEST_KEPT:
+            if longest(column(rows, field)) > LONGEST_KEPT:
                 raise RowError(f"{field} is too long to group by or compare: the limit is {LONGEST_KEPT:,}.")
         window, time = grouping.window, grouping.time
-        panes = window._panes(time.of(rows)) if window and time else repeat(0)
+        panes = window._panes(functools.partial(time.of, rows)) if window and time else [0] * len(rows)
         return _Measured(
-            list(zip(grouping.by.values(rows), panes, strict=False)),
-            [column for columns in grouping.layout.terms for column in columns(rows)],
+            grouping.by.values(rows),
+            panes,
+            [terms for columns in grouping.layout.terms for terms in columns(rows)],
             [multiset.values(rows) for multiset in self._multisets],
         )
 
     def add(self, measured: _Measured, weights: list[int]) -> None:
-        slots = list(map(self._slots.__getitem__, measured.groups))
-        terms = measured.terms
-        if weights.count(1) < len(weights):
-            terms = [
-                [term * weight for term, weight in zip(column, weights, strict=True)] for column in terms
-            ]
-        for totals, column in zip(self._totals, [weights, *terms], strict=True):
-            totals.extend(repeat(0, len(self._slots) - len(totals)))
-            for slot, term in zip(slots, column, strict=True):
-                totals[slot] += term
+        slots = number_groups(self._numbers, self._groups, measured.keys, measured.panes)
+        signed = None if weights.count(1) == len(weights) else weights
+        for at, (totals, terms) in enumerate(zip(self._totals, [weights, *measured.terms], strict=True)):
+            totals.extend(repeat(0, len(self._groups) - len(totals)))
+            add_at(totals, slots, terms, signed if at else None)
         for counts, values in zip(self._values, measured.values, strict=True):
             for entry, weight in zip(zip(slots, values, strict=True), weights, strict=True):
                 counts[entry] += weight
 
     def take(self) -> list[Partial]:
         """The net change to each group since the last call."""
-        if not self._slots:
+        if not self._groups:
             return []
-        changes: list[dict[bytes, int]] = [{} for _ in self._slots]
+        changes: list[dict[bytes, int]] = [{} for _ in self._groups]
         for multiset, counts in zip(self._multisets, self._values, strict=True):
             entries = [entry for entry, weight in counts.items() if weight and entry[1] is not None]
             index = bytes([multiset.index])
@@ -115,8 +113,8 @@ class Folder:
             ):
                 change, value = changes[entry[0]], index + value
                 change[value] = change.get(value, 0) + counts[entry]  # each NaN was an entry of its own
-        keys = self._grouping.by.codec.encode_many([by for by, _ in self._slots])
-        parts = zip(keys, self._slots, zip(*self._totals, strict=True), changes, strict=True)
+        keys = self._grouping.by.codec.encode_many([by for by, _ in self._groups])
+        parts = zip(keys, self._groups, zip(*self._totals, strict=True), changes, strict=True)
         self._reset()
         return [
             (key, at[1], narrow(totals), change) for key, at, totals, change in parts if change or any(totals)
@@ -160,13 +158,13 @@ class PartialSender(Sender):
 
     def push(self, halves: Halves) -> None:
         safe_from = max(self._note.horizon, self.context.risky_before)
-        if self._time and min(times := self._time.of(halves.rows)) < safe_from:
+        if self._time and min(found := self._time.of(halves.rows)) < safe_from:
             for routed, taken in self.attempt(
-                self._route, halves.where([time < safe_from for time in times])
+                self._route, halves.where([time < safe_from for time in found])
             ):
                 for (key, row), weight, origin in zip(routed, taken.weights, taken.origins, strict=True):
                     self._whole.append((key, row, weight, self.context.origin(origin).offset))
-            halves = halves.where([time >= safe_from for time in times])
+            halves = halves.where([time >= safe_from for time in found])
         if halves.rows:
             for measured, taken in self.attempt(self._folder.measure, halves):
                 self._folder.add(measured, taken.weights)

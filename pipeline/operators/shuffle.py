@@ -17,6 +17,7 @@ from pipeline.changelog.messages import Outgoing
 from pipeline.durations import SECOND
 from pipeline.operators.context import Context, Progress
 from pipeline.operators.step import Step, pack_checked
+from pipeline.records.columns import column
 from pipeline.records.keys import OrderedCodec, murmur2_partitions
 from pipeline.records.rows import RowCodec
 from pipeline.records.types import FieldType, RecordType
@@ -56,17 +57,18 @@ class Key:
     def __init__(self, fields: Sequence[str], types: Sequence[FieldType]) -> None:
         self.fields = tuple(fields)
         self.codec = OrderedCodec(types)
-        self._get = attrgetter(*fields) if fields else lambda row: ()
 
     @classmethod
     def of(cls, type: RecordType, fields: Sequence[str]) -> "Key":
         return cls(fields, [type.fields[field] for field in fields])
 
-    def values(self, rows: list[Any]) -> Iterator[Any]:
-        return map(self._get, rows)
+    def values(self, rows: list[Any]) -> list[Any]:
+        if len(self.fields) == 1:
+            return column(rows, self.fields[0])
+        return list(map(attrgetter(*self.fields), rows)) if self.fields else [()] * len(rows)
 
     def encode(self, rows: list[Any]) -> list[bytes]:
-        return self.codec.encode_many(list(self.values(rows)))
+        return self.codec.encode_many(self.values(rows))
 
     def columns(self, keys: list[bytes]) -> list[Sequence[Any]]:
         values = self.codec.decode_many(keys)

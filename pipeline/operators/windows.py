@@ -4,6 +4,7 @@ A pane is a stretch of time whose rows all fall in the same windows. Rows are ad
 shuffle, and panes are spread over windows after it.
 """
 
+from collections.abc import Callable
 from datetime import date, datetime, time, timedelta
 from math import gcd
 from typing import Literal, TypeAlias
@@ -13,6 +14,9 @@ from pipeline.durations import Duration, duration_micros, duration_text, from_mi
 from pipeline.errors import DefinitionError, suggest
 
 _MOST_OVERLAP = 10_000
+
+Times: TypeAlias = Callable[[int], list[int]]
+"""Gives the rows' times, each rounded down to a multiple of its argument."""
 
 
 class Hopping:
@@ -32,9 +36,8 @@ class Hopping:
     def __repr__(self) -> str:
         return f"Hopping({duration_text(self._size)!r}, {duration_text(self._every)!r})"
 
-    def _panes(self, times: list[int]) -> list[int]:
-        pane = self._pane
-        return [time - time % pane for time in times]
+    def _panes(self, times: Times) -> list[int]:
+        return times(self._pane)
 
     def _windows(self, pane: int) -> list[tuple[int, int]]:
         """The windows that hold a pane, earliest first."""
@@ -85,10 +88,10 @@ class Calendar:
             day = self._following(day)
         return [(self._midnight(day), end)]
 
-    def _panes(self, times: list[int]) -> list[int]:
+    def _panes(self, times: Times) -> list[int]:
         start = end = 0
         panes = []
-        for moment in times:
+        for moment in times(1):
             if not start <= moment < end:
                 [(start, end)] = self._windows(moment)
             panes.append(start)
@@ -104,8 +107,8 @@ class Session:
     def __repr__(self) -> str:
         return f"Session({duration_text(self._gap)!r})"
 
-    def _panes(self, times: list[int]) -> list[int]:
-        return times
+    def _panes(self, times: Times) -> list[int]:
+        return times(1)
 
 
 Window: TypeAlias = Hopping | Calendar | Session

@@ -25,6 +25,7 @@ cdef class Step:
     cdef list children
     cdef Py_ssize_t count  # of children, of an enum's symbols, or of a fixed's bytes
     cdef bint empty
+    cdef uint32_t misses
     cdef tuple names, symbols
     cdef Builder builder  # None for a record whose values are dicts
     cdef Py_ssize_t null_branch, sole_branch  # -1 where a union has none
@@ -67,7 +68,7 @@ cdef object read(Step step, Input* source, int depth):
     cdef double real = 0
     cdef float single = 0
     if step.kind == STRING:
-        return get_text(source, get_long(source))
+        return get_field_text(source, &step.misses)
     elif step.kind == LONG:
         return get_long(source)
     elif step.kind == DOUBLE:

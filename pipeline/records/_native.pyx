@@ -34,8 +34,10 @@ from pipeline.records.scalars import DecodeError, Misfit, map_entries, wrong
 import_datetime()
 
 include "_bytes.pxi"
+include "_texts.pxi"
 include "_times.pxi"
 include "_structs.pxi"
 include "_avro.pxi"
 include "_changes.pxi"
 include "_keys.pxi"
+include "_columns.pxi"

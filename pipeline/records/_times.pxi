@@ -76,17 +76,6 @@ cdef inline bint plain_moment(object value, int64_t* micros) except -1:
     return is_moment(micros[0])
 
 
-def micros(moments, otherwise):
-    cdef int64_t count = 0
-    cdef list counts = []
-    for moment in moments:
-        if plain_moment(moment, &count):
-            counts.append(count)
-        else:
-            counts.append(otherwise(moment))
-    return counts
-
-
 def moments(micros, otherwise):
     cdef int64_t count = 0
     return [

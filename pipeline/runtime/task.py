@@ -30,6 +30,8 @@ from pipeline.state.store import Checkpoint, Store
 FORMAT = 1
 """Of everything in a task's state and changelog."""
 
+_SLICE = 512  # records: few enough that their rows stay in the CPU's cache from step to step
+
 
 class _Saved(msgspec.Struct, array_like=True):
     """The position is kept with the state that it belongs to. A group's offsets can expire, or be reset."""
@@ -115,11 +117,11 @@ class Task:
             position = self._halt.offset
             messages = messages[: bisect_left(messages, position, key=methodcaller("offset"))]
         context.now, context.caught_up = now, batch.at_end
-        if messages:
-            context.messages = messages
-            context.count(Tally.RECORDS, self.stage.name, len(messages))
+        context.count(Tally.RECORDS, self.stage.name, len(messages))
+        for start in range(0, len(messages), _SLICE):
+            context.messages = messages[start : start + _SLICE]
             self._entry.read()
-            context.messages = ()
+        context.messages = ()
         self.position = max(self.position, position)
 
     def redrive(self, letter: DeadLetter) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from datetime import UTC, date, datetime, time
 from decimal import MAX_PREC, Context, Decimal
 from enum import Enum
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, TypeAlias
 from uuid import UUID
 
@@ -52,11 +52,16 @@ def _decimal_text(column: Column, value: Decimal | int) -> str:
     return format(exact or exact.copy_abs(), "f")
 
 
+@lru_cache(maxsize=4_096)  # the bounds of windows repeat from row to row
+def _utc_text(value: datetime) -> str:
+    return value.isoformat(timespec="microseconds")[:-6] + "Z"
+
+
 def _datetime_text(value: datetime) -> str:
     """Always with microseconds: text of one width sorts as the times do."""
     if value.tzinfo is None:
         raise ValueError("the time has no time zone")
-    return value.astimezone(UTC).isoformat(timespec="microseconds")[:-6] + "Z"
+    return _utc_text(value.astimezone(UTC))
 
 
 _TO_TEXT: dict[str, Convert] = {

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterable
 from contextlib import suppress
-from itertools import compress, count, groupby
 from typing import Any
 
 from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaError, KafkaException, Message, TopicPartition
 
 from pipeline.changelog.messages import MAX_INTERNAL_BYTES, Batch
 from pipeline.errors import BrokerError
+from pipeline.records.columns import run_ends
 from pipeline.settings import Settings
 from pipeline.transport.cluster import Partition
 from pipeline.transport.config import consumer_config
@@ -50,19 +50,17 @@ class Reader:
         """Waits until there are `most` records, or for `timeout` seconds."""
         batches: dict[Any, Batch] = {}
         # Nothing here runs Python code once per record: at a few microseconds a record, that would show.
-        for topic, of_topic in groupby(self._consumer.consume(most, timeout), Message.topic):
-            for number, of_partition in groupby(of_topic, Message.partition):
-                run, partition = list(of_partition), (topic, number)
-                start = 0
-                for at in (*compress(count(), map(Message.error, run)), len(run)):
-                    if at > start:
-                        self._add(batches, partition, run[start:at], (run[at - 1].offset() or 0) + 1)
-                    if at < len(run) and (error := run[at].error()):
-                        if error.code() == KafkaError._PARTITION_EOF:
-                            self._add(batches, partition, [], run[at].offset() or 0)
-                        else:
-                            self._failed(partition, error)
-                    start = at + 1
+        messages, start = self._consumer.consume(most, timeout), 0
+        for end in run_ends(messages, Message.topic, Message.partition, Message.error):
+            last = messages[end - 1]
+            partition, offset = (last.topic(), last.partition()), last.offset() or 0
+            if (error := last.error()) is None:
+                self._add(batches, partition, messages[start:end], offset + 1)
+            elif error.code() == KafkaError._PARTITION_EOF:
+                self._add(batches, partition, [], offset)
+            else:
+                self._failed(partition, error)
+            start = end
         return list(batches.values())
 
     def _add(self, batches: dict[Any, Batch], partition: Any, messages: list[Message], position: int) -> None:

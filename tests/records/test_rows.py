@@ -2,6 +2,7 @@ import math
 import struct
 from datetime import UTC, date, datetime, time, timedelta, timezone
 from decimal import Decimal, localcontext
+from types import SimpleNamespace
 from zoneinfo import ZoneInfo
 
 import pytest
@@ -10,7 +11,7 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from pipeline.errors import RowError
-from pipeline.records.columns import micros, moments
+from pipeline.records.columns import moments, times
 from pipeline.records.rows import RowCodec
 from pipeline.records.scalars import MAX_MICROS, MIN_MICROS, DecodeError
 from pipeline.records.types import derive, record_type
@@ -148,6 +149,10 @@ def test_every_truncation_and_a_trailing_byte_are_refused():
     for data in [*(GOLDEN[:size] for size in range(len(GOLDEN))), GOLDEN + b"\0"]:
         with pytest.raises(DecodeError):
             unpack(data)
+
+
+def micros(values):
+    return times([SimpleNamespace(at=value) for value in values], "at")
 
 
 def test_columns_of_times_agree_with_datetime_arithmetic():

@@ -1,0 +1,127 @@
+# The loops that run once a record. columns.py says what each does, and has the same in Python.
+
+cdef extern from *:
+    """
+    #define type_of(thing) ((PyObject*)Py_TYPE(thing))
+    """
+    PyObject* type_of(object thing)
+
+
+cdef struct Slot:
+    PyObject* cls
+    Py_ssize_t offset
+
+
+cdef Slot find_slot(list rows, str field) except *:
+    """Where the first row's class keeps the field, so that its other instances need no look-up."""
+    cdef Slot slot
+    slot.cls, slot.offset = NULL, 0
+    for row in rows:
+        if row is not None:
+            descriptor = getattr(type(row), field, None)
+            if type(descriptor) is MemberDescriptorType and hasattr(row, "__struct_fields__"):
+                if isinstance(row, descriptor.__objclass__) and field in row.__struct_fields__:
+                    slot.cls, slot.offset = type_of(row), slot_offset(descriptor)
+            break
+    return slot
+
+
+cdef inline object field_of(object row, Slot* slot, str field):
+    cdef PyObject* value
+    if type_of(row) == slot.cls:
+        value = (<PyObject**>(<char*><PyObject*>row + slot.offset))[0]
+        if value != NULL:
+            return <object>value
+    return getattr(row, field)
+
+
+def column(list rows not None, str field not None):
+    cdef Slot slot = find_slot(rows, field)
+    return [field_of(row, &slot, field) for row in rows]
+
+
+def times(list rows not None, str field not None, int64_t less, int64_t pane, otherwise):
+    cdef Slot slot = find_slot(rows, field)
+    cdef int64_t count = 0, start = 0
+    cdef list found = []
+    if pane < 1:
+        raise ValueError("a pane is at least one microsecond")
+    last = None
+    for row in rows:
+        moment = field_of(row, &slot, field)
+        if not plain_moment(moment, &count):
+            count = otherwise(moment)
+        count -= less
+        if last is None or not start <= count < start + pane:
+            start = count - (count % pane + pane) % pane
+            last = start
+        found.append(last)
+    return found
+
+
+def latest(list rows not None, str field not None, int64_t floor, otherwise):
+    cdef Slot slot = find_slot(rows, field)
+    cdef int64_t count = 0
+    for row in rows:
+        if row is not None:
+            moment = field_of(row, &slot, field)
+            if not plain_moment(moment, &count):
+                count = otherwise(moment)
+            floor = max(floor, count)
+    return floor
+
+
+def longest(list values not None):
+    cdef Py_ssize_t most = 0
+    for value in values:
+        if value is not None:
+            most = max(most, len(value))
+    return most
+
+
+def number_groups(dict numbers not None, list groups not None, list keys not None, list panes not None):
+    cdef list found = []
+    cdef dict of_pane = None
+    cdef Py_ssize_t index
+    if len(keys) != len(panes):
+        raise ValueError("the columns differ in length")
+    last = None
+    for index, key in enumerate(keys):
+        with cython.boundscheck(True):
+            pane = panes[index]
+        if pane is not last or of_pane is None:
+            last, of_pane = pane, numbers.get(pane)
+            if of_pane is None:
+                of_pane = numbers[pane] = {}
+        number = of_pane.get(key)
+        if number is None:
+            number = of_pane[key] = len(groups)
+            groups.append((key, pane))
+        found.append(number)
+    return found
+
+
+@cython.boundscheck(True)
+def add_at(list totals not None, list slots not None, list terms not None, list weights):
+    cdef Py_ssize_t index, slot
+    for index in range(len(slots)):
+        term = terms[index]
+        if term is not None:
+            slot = slots[index]
+            totals[slot] = totals[slot] + (term if weights is None else term * weights[index])
+
+
+def run_ends(list items not None, first, second, flag):
+    cdef list ends = []
+    cdef Py_ssize_t index = 0
+    cdef bint flagged = False, was_flagged = False
+    one = other = None
+    for item in items:
+        this, that, flagged = first(item), second(item), flag(item) is not None
+        if index and (flagged or was_flagged or that != other or this != one):
+            ends.append(index)
+        one, other, was_flagged = this, that, flagged
+        index += 1
+    if index:
+        ends.append(index)
+    return ends
