@@ -63,7 +63,7 @@ class Reader:
             start = end
         return list(batches.values())
 
-    def _add(self, batches: dict[Any, Batch], partition: Any, messages: list[Message], position: int) -> None:
+    def _add(self, batches: dict[Any, Batch], partition: Any, messages: list[Any], position: int) -> None:
         if partition in self._reading:
             earlier = batches[partition].messages if partition in batches else ()
             topic, number = partition
