@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from pipeline.publish.async_publisher import AsyncPublisher
     from pipeline.publish.errors import PublishError
     from pipeline.publish.publisher import Publisher
+    from pipeline.records.migrations import migration
     from pipeline.records.types import Precision, record
 
 # Names are loaded on first use, so that a service which only publishes does not import the engine.
@@ -44,6 +45,7 @@ _HOMES = {
     "publish.async_publisher": "AsyncPublisher",
     "publish.errors": "PublishError",
     "publish.publisher": "Publisher",
+    "records.migrations": "migration",
     "records.types": "Precision record",
 }
 
@@ -52,7 +54,7 @@ __all__ = [
     "DeadLetter", "DefinitionError", "First", "Hopping", "Last", "Late", "Ledger", "Max", "Min",
     "PartitionHalted", "Percentile", "PipelineError", "PlanChanged", "Precision", "PublishError", "Publisher",
     "RowError", "Session", "SettingsError", "Snapshot", "Stream", "Sum", "SumsAggregate", "Topology",
-    "Tumbling", "Upsert", "ValuesAggregate", "record",
+    "Tumbling", "Upsert", "ValuesAggregate", "migration", "record",
 ]  # fmt: skip
 
 

@@ -34,6 +34,11 @@ class Node:
     scale: int = 0
     empty: bool = False
     """Whether a value takes no bytes."""
+    name: str = ""
+    """A record's full name."""
+    defaults: dict[str, Any] = field(default_factory=dict)
+    """Of a record's fields, as its schema spells them."""
+    symbols: tuple[str, ...] = ()
 
     def values(self, record: Any) -> list[Any]:
         """The fields of a record's value, in order."""
@@ -117,7 +122,8 @@ def _compile(
     if base in ("record", "error"):
         name = full_name(schema, namespace)
         names = tuple(each["name"] for each in schema["fields"])
-        node = named[name] = Node("record", names=names, cls=classes.get(name))
+        node = named[name] = Node("record", names=names, cls=classes.get(name), name=name)
+        node.defaults = {each["name"]: each["default"] for each in schema["fields"] if "default" in each}
         node.children = inner((each["type"] for each in schema["fields"]), name.rpartition(".")[0])
         node.empty = all(child.empty for child in node.children)
         return node
@@ -126,6 +132,7 @@ def _compile(
         size = len(schema["symbols"]) if base == "enum" else schema["size"]
         rules = scalar(schema, classes.get(name))
         named[name] = Node(rules.kind, rules, size=size, empty=base == "fixed" and size == 0)
+        named[name].symbols = tuple(schema.get("symbols", ()))
         return _sized(named[name], schema)
     if base in PRIMITIVES:
         rules = scalar(schema)

@@ -1,6 +1,7 @@
 """Rows as they are stored: the type's version as an Avro int, then the Avro body.
 
-Equal rows pack to equal bytes, so the engine can use those bytes as a row's identity.
+Equal rows of one version pack to equal bytes, so the engine can use those bytes as a row's identity. Bytes
+that were stored or sent by another version must go through `read` or `current` before they are compared.
 """
 
 from collections.abc import Iterable
@@ -8,35 +9,87 @@ from typing import Any
 
 from pipeline.records.binary import Cursor, varint
 from pipeline.records.codec import row_codec
+from pipeline.records.history import as_history
+from pipeline.records.migrations import Converter, NewerVersion
+from pipeline.records.resolution import Written, plain
 from pipeline.records.scalars import DecodeError
+from pipeline.records.schemas import SchemaStore
 from pipeline.records.types import RecordType
 
 
-class RowCodec:
-    """Packs and unpacks the rows of one type. Packing checks every field, and raises RowError."""
+class UnreadableRow(DecodeError):
+    """A stored row cannot be read by this code. It must not be passed over: its retraction would be lost."""
 
-    def __init__(self, record_type: RecordType) -> None:
+
+def version_of(packed: bytes) -> int:
+    return Cursor(packed).long()
+
+
+class RowCodec:
+    """Packs and unpacks the rows of one type. Packing checks every field, and raises RowError.
+
+    Unpacking takes any version that `schemas` knows: an older one lifted, a newer one only if nothing of it
+    is lost. Otherwise it raises UnreadableRow.
+    """
+
+    def __init__(self, record_type: RecordType, schemas: SchemaStore | None = None) -> None:
         self.record_type = record_type
-        self._codec = row_codec(record_type)
-        self._prefix = varint(record_type.version)
+        self.prefix = varint(record_type.version)
+        self.converted = 0
+        """How many rows of other versions have been unpacked."""
+        self._codec, self._schemas = row_codec(record_type), schemas
+        self._others: dict[int, tuple[Written, Converter, list[tuple[str, str]]]] = {}
 
     def pack(self, row: Any) -> bytes:
-        return self._codec.encode(row, self._prefix)
+        return self._codec.encode(row, self.prefix)
 
     def pack_many(self, rows: Iterable[Any]) -> list[bytes]:
-        return self._codec.encode_many(rows, self._prefix)
+        return self._codec.encode_many(rows, self.prefix)
 
     def unpack(self, data: bytes) -> Any:
         return self.unpack_many((data,))[0]
 
     def unpack_many(self, datas: Iterable[bytes]) -> list[Any]:
         try:
-            return self._codec.decode_many(datas, self._prefix, self._other_version)
+            return self._codec.decode_many(datas, self.prefix, self._other_version)
+        except NewerVersion as error:
+            raise UnreadableRow(f"A stored row of {error}") from None
         except DecodeError as error:
-            raise DecodeError(
+            raise UnreadableRow(
                 f"A stored row cannot be read as {self.record_type.name} version {self.record_type.version}: "
                 f"{error}. Go back to the code that wrote it, or rebuild the state."
             ) from None
 
+    def read(self, datas: list[bytes]) -> tuple[list[Any], list[bytes]]:
+        """The rows, and their bytes in this version."""
+        before, rows = self.converted, self.unpack_many(datas)
+        return rows, datas if self.converted == before else self.pack_many(rows)
+
+    def current(self, data: bytes) -> bytes:
+        """A packed row's bytes in this version."""
+        return data if data.startswith(self.prefix) else self.pack(self.unpack(data))
+
     def _other_version(self, data: bytes) -> Any:
-        raise DecodeError(f"it was stored as version {Cursor(data).long()}")
+        cursor = Cursor(data)
+        version = cursor.long()
+        written, converter, pinned = self._others.get(version) or self._open(version)
+        values, cursor.position = written.read(data, cursor.position)
+        cursor.finish()
+        row = converter.row(values, exactly=True)
+        for field, use in pinned:
+            old, new = values[field], plain(getattr(row, field))
+            if old != new and repr(old) != repr(new):
+                raise DecodeError(f"the migration from version {version} changes {field}, which is {use}")
+        self.converted += 1
+        return row
+
+    def _open(self, version: int) -> tuple[Written, Converter, list[tuple[str, str]]]:
+        type, history = self.record_type, as_history(self._schemas)
+        if version > type.version:
+            history.refresh()
+        if (schema := history.find(type.name, version)) is None:
+            raise DecodeError(f"it was stored as version {version}, whose schema is not known")
+        written = Written(schema)
+        pinned = [pin for pin in history.pinned.get(type.name, {}).items() if pin[0] in written.plan.names]
+        self._others[version] = written, Converter(type, version, history), pinned
+        return self._others[version]

@@ -5,7 +5,7 @@ import typing
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from types import FrameType
-from typing import Any, ClassVar, TypeVar, dataclass_transform
+from typing import Any, ClassVar, NamedTuple, TypeVar, dataclass_transform
 
 import msgspec
 
@@ -26,6 +26,16 @@ class Row(msgspec.Struct, frozen=True, kw_only=True, gc=False):
     """The base of every record class. It has no attributes that a field's name could clash with."""
 
     __record__: ClassVar["RecordType"]
+
+
+class Sides(NamedTuple):
+    """How a join makes its rows, which is also how those of another version are converted."""
+
+    left: "RecordType"
+    right: "RecordType"
+    on: dict[str, str]
+    prefix: str
+    outer: bool
 
 
 class RecordType:
@@ -61,6 +71,9 @@ class RecordType:
                 f"but {time} is {self.fields[time]}."
             )
         cls.__record__ = self
+        self.migrations: dict[int, Callable[[dict[str, Any]], dict[str, Any]]] = {}
+        """By the version that each takes."""
+        self.sides: Sides | None = None
         self.classes: dict[str, type] = {}
         """The Python class behind each named type of the schema."""
         self.schema: Schema = record_schema(cls, self.classes)

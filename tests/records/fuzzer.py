@@ -76,7 +76,11 @@ def from_recipe(recipe):
         return {"type": "map", "values": inner} if pick == -3 else {"type": "array", "items": inner}
 
     def fields(name, many):
-        return {"type": "record", "name": name, "fields": [{"name": f"f{n}", "type": build()} for n in range(many)]}
+        return {
+            "type": "record",
+            "name": name,
+            "fields": [{"name": f"f{n}", "type": build()} for n in range(many)],
+        }
 
     schema = fields("Root", 2)
     return fastavro.parse_schema(json.loads(json.dumps(schema))), *both(schema_codec, schema)

@@ -32,12 +32,10 @@ def test_fuzzing_finds_no_crash_hang_runaway_allocation_or_disagreement(tmp_path
     for name in ("pipeline", "tests/records"):
         shutil.copytree(ROOT / name, tmp_path / name, ignore=shutil.ignore_patterns("*.so", "*.c"))
     (tmp_path / "corpus").mkdir()
-    # Without these, a finding would only be printed, and Python's own -fwrapv would hide overflows.
-    strict = "-fno-sanitize-recover=all -fno-wrapv"
     compiler = {
-        "CC": str(clang),
-        "CFLAGS": f"-O1 -g -fsanitize=fuzzer-no-link,{CHECKS} {strict}",
-        "LDSHARED": f"{clang} -shared -fno-sanitize-link-runtime",
+        "CC": f"{clang} -fsanitize=fuzzer-no-link,{CHECKS} -fno-sanitize-recover=all",
+        "CFLAGS": "-O1 -g -fno-wrapv",  # Python's own -fwrapv would hide overflows
+        "LDSHARED": f"{clang} -shared",  # the sanitizers' runtime comes from atheris
     }
     build = "from Cython.Build.Cythonize import main; main(['-i', 'pipeline/records/_native.pyx'])"
     subprocess.run([sys.executable, "-c", build], cwd=tmp_path, env=os.environ | compiler, check=True)
