@@ -7,12 +7,13 @@ from pipeline.changelog.messages import Batch
 from pipeline.changelog.tables import TASK
 from pipeline.metrics import Level, Metrics, Tally
 from pipeline.operators.context import PartitionHalted
+from pipeline.plan.outline import PlanChanged, rebuild_advice
 from pipeline.plan.planner import Stage
 from pipeline.runtime.deploy import Site
 from pipeline.runtime.engine import wall_clock
 from pipeline.runtime.restore import Restore, open_local
 from pipeline.runtime.slots import Slot
-from pipeline.runtime.task import Task
+from pipeline.runtime.task import Status, Task
 from pipeline.state.rocks import RocksBackend
 from pipeline.state.store import StateError, Store
 from pipeline.transport.reader import Reader
@@ -35,6 +36,7 @@ class Holding:
         self.halt: PartitionHalted | None = None
         self.committed: int | None = None  # the input position
         self._backend: RocksBackend | None = None
+        self._least = 0  # the position that restored state must have reached
         self._retry_at = 0.0
         self._disk_trouble = ""
 
@@ -47,9 +49,10 @@ class Holding:
     def can_open(self) -> bool:
         return self.task is None and self.restore is None and time.monotonic() >= self._retry_at
 
-    def open(self, end: int) -> None:
-        """Start restoring, up to the changelog's `end`."""
-        now = wall_clock()
+    def open(self, end: int, committed: int, metadata: str) -> None:
+        """Start restoring, up to the changelog's `end`. The rest is what the group holds for the input."""
+        now, status = wall_clock(), Status.of(metadata)
+        self._least = committed if status and status.changelog == self.changelog_id else 0
         self._close_backend()
         self._backend = open_local(
             self.path, self.changelog_id, end, now - self._site.safe_for[self.stage.changelog]
@@ -76,6 +79,13 @@ class Holding:
         self.task = Task(
             site.deployment, self.stage, self.number, store, wall_clock(), start=start, halt=self.halt
         )
+        if (position := self.task.position) < self._least:
+            self.task = None
+            raise PlanChanged(
+                f"{self.stage.changelog}[{self.number}] has lost records: its state is for offset "
+                f"{position} of {self.stage.topic}, and {self._least} was committed. Going on would count "
+                f"that input twice. {rebuild_advice(site.plan)}"
+            )
         self.restore, self._disk_trouble = None, ""
         if not self.task.halted:
             self._reader.start(self.input, self.task.position)

@@ -158,6 +158,8 @@ class Processor:
         except CommitFailed as error:
             return self._report(error)
         try:
+            # Asked first, so that the state for each of these positions lies before its changelog's end.
+            committed = self._site.cluster.committed(self._site.plan.group) if closed else {}
             ends = self._site.cluster.offsets([holding.changelog for holding in closed], "end")
         except BrokerError as error:
             self._housekeeping.check_topics()
@@ -166,7 +168,7 @@ class Processor:
             if holding.task is None:
                 with self._contained(holding):
                     if holding in closed:
-                        holding.open(ends[holding.changelog])
+                        holding.open(ends[holding.changelog], *committed.get(holding.input, (0, "")))
                     holding.run_if_restored()
         return None
 
@@ -222,7 +224,7 @@ class Processor:
             ends = self._transactions.commit(
                 chain.from_iterable(commit.records for commit in commits),
                 [StateWrites((commit.changelog, commit.partition), commit.state) for commit in commits],
-                list(map(_position, commits)),
+                [_position(commit, holding.changelog_id) for holding, _, commit in prepared],
                 self._membership.generation,
             )
         except CommitFailed as error:
@@ -291,8 +293,9 @@ class Processor:
         self._reader.close()
 
 
-def _position(commit: Commit) -> Position:
-    status = msgspec.structs.replace(commit.status, halted_at=wall_clock() if commit.status.halted else 0)
+def _position(commit: Commit, changelog: str) -> Position:
+    halted_at = wall_clock() if commit.status.halted else 0
+    status = msgspec.structs.replace(commit.status, halted_at=halted_at, changelog=changelog)
     return Position((commit.topic, commit.partition), commit.position, msgspec.json.encode(status).decode())
 
 

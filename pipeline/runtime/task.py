@@ -50,6 +50,15 @@ class Status(msgspec.Struct, omit_defaults=True):
     busy: bool = False
     halted: str = ""
     halted_at: int = 0  # when a worker last said so
+    changelog: str = ""  # the id of the topic that holds the state for this position
+
+    @classmethod
+    def of(cls, metadata: str) -> "Status | None":
+        """None if the offset was put there by some other tool."""
+        try:
+            return msgspec.json.decode(metadata, type=cls)
+        except msgspec.DecodeError:
+            return None
 
 
 @dataclass

@@ -9,12 +9,14 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, Literal, TypeVar
 
 from confluent_kafka import (
     OFFSET_BEGINNING,
+    OFFSET_INVALID,
     Consumer,
     ConsumerGroupTopicPartitions,
     IsolationLevel,
@@ -196,7 +198,8 @@ class Cluster:
                 self._result(answer)
 
         if before:
-            self._retry(f"purge {_list(topic for topic, _ in before)}", attempt)
+            topics = [topic for topic, _ in before]
+            self._retry(f"purge {_list(topics)}", attempt, topics)
 
     def read(
         self, topic: str, partitions: Iterable[int] | None = None, start: Mapping[int, int] | None = None
@@ -260,9 +263,14 @@ class Cluster:
         def attempt(timeout: float) -> dict[Partition, int]:
             request = {TopicPartition(*partition): spec for partition in wanted}
             answers = self._admin.list_offsets(request, isolation_level=isolation, request_timeout=timeout)
-            return {(p.topic, p.partition): self._result(answer).offset for p, answer in answers.items()}
+            found = {(p.topic, p.partition): self._result(answer).offset for p, answer in answers.items()}
+            # For a partition whose leader it cannot reach, the client reports no error, only this offset.
+            if OFFSET_INVALID in found.values():
+                raise KafkaException(KafkaError(KafkaError.LEADER_NOT_AVAILABLE))
+            return found
 
-        return self._retry(f"read the offsets of {_list(t for t, _ in wanted)}", attempt) if wanted else {}
+        topics = [topic for topic, _ in wanted]
+        return self._retry(f"read the offsets of {_list(topics)}", attempt, topics) if wanted else {}
 
     def _read(self, topic: str, starts: Mapping[int, int], ends: dict[int, int]) -> Iterator[Message]:
         if not ends:
@@ -321,7 +329,7 @@ class Cluster:
             # Log lines and connection errors queue up until the client is polled.
             self._admin.poll(0)
 
-    def _retry(self, what: str, attempt: Callable[[float], T]) -> T:
+    def _retry(self, what: str, attempt: Callable[[float], T], topics: Iterable[str] = ()) -> T:
         if not self._reached:
             self.check()
         deadline, pause = time.monotonic() + self._patience, 0.01
@@ -333,6 +341,10 @@ class Cluster:
                     raise self._error(what, failure.args[0]) from None
             time.sleep(pause)
             pause = min(2 * pause, 0.5)
+            # Left alone, the client would go on asking a dead leader or controller for five minutes.
+            with suppress(KafkaException):
+                for topic in set(topics) or [f"{self.settings.prefix}pipeline.schemas"]:
+                    self._admin.list_topics(topic, 1)
 
     def _error(self, what: str, error: KafkaError) -> BrokerError:
         return BrokerError(f"Could not {what} at {self.settings.brokers}: {self._watch.cause(error)}")

@@ -59,14 +59,19 @@ class Transactions:
             "message.max.bytes": MAX_INTERNAL_BYTES + (32 << 10),
             "batch.size": batch_bytes,
         }
-        self._config = defaults | producer_config(settings, error_cb=self._watch.note, **ours)
+        self._config = defaults | producer_config(settings, error_cb=self._note, **ours)
+        self._coordinator_lost = False
         self._producer: Any = None
         self.ready = False
+
+    def _note(self, error: KafkaError) -> None:
+        self._watch.note(error)
+        self._coordinator_lost |= "TxnCoordinator" in error.str()
 
     def open(self) -> None:
         """Fence all earlier producers with this id. Raises CommitFailed if it should be tried again."""
         if self._producer is None:
-            self._producer = open_client(Producer, self._config)
+            self._producer, self._coordinator_lost = open_client(Producer, self._config), False
         try:
             # Otherwise the next call, and each topic's first record, would wait on the client's timers.
             for topic in self._topics:
@@ -86,6 +91,7 @@ class Transactions:
         generation: object = None,
     ) -> dict[Partition, int]:
         """Returns the offset after the last entry written to each changelog. Raises CommitFailed."""
+        self._renew_if_retried()
         ends: dict[Partition, int] = {}
         try:
             self._producer.begin_transaction()
@@ -102,6 +108,19 @@ class Transactions:
                 raise Outdated("The group is sharing out its tasks again.") from None
             raise self._fail(error) from None
         return ends
+
+    def _renew_if_retried(self) -> None:
+        """The client repeats a request whose connection broke. The first copy could end a later transaction.
+
+        That is KAFKA-17754. A new producer has a new epoch, under which the copy is refused.
+        """
+        try:
+            self._producer.poll(0)
+        except KafkaException:
+            self._coordinator_lost = True
+        if self._coordinator_lost:
+            self.close()
+            self.open()
 
     def _abort(self) -> None:
         try:

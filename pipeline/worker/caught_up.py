@@ -11,8 +11,6 @@ from contextlib import closing
 from functools import partial
 from typing import TypeVar
 
-import msgspec
-
 from pipeline.errors import BrokerError, PipelineError
 from pipeline.plan.planner import Projection
 from pipeline.runtime.deploy import Site
@@ -64,7 +62,7 @@ class CaughtUp:
         positions = {}
         for partition, found in self._site.cluster.committed(self._site.plan.group).items():
             if partition in ends:
-                status = _status(found[1])
+                status = Status.of(found[1])
                 if status and status.halted and found != self._inherited.get(partition):
                     raise PipelineError(status.halted)
                 if status and not status.busy and not status.halted:
@@ -116,11 +114,3 @@ class CaughtUp:
         except _Cancelled:
             return False
         return True
-
-
-def _status(metadata: str) -> Status | None:
-    """None if the offset was put there by some other tool."""
-    try:
-        return msgspec.json.decode(metadata, type=Status)
-    except msgspec.DecodeError:
-        return None
