@@ -1,6 +1,5 @@
 """`pipeline capture` and `pipeline mirror`: Kvrocks into Kafka, and Kafka into a RESP server."""
 
-import gc
 import logging
 import os
 import signal
@@ -27,8 +26,6 @@ Password = Annotated[
 def _start() -> Event:
     """Returns an event that the first SIGINT or SIGTERM sets. A second ends the process, which is safe."""
     start_logging()
-    # A commit makes many thousands of short-lived objects and no cycles.
-    gc.set_threshold(100_000, 20, 20)
     stop = Event()
 
     def on_signal(number: int, frame: object) -> None:
@@ -70,7 +67,7 @@ def capture(
     password_from: Password = None,
 ) -> None:
     """Capture a Kvrocks into Kafka: a snapshot, then every change."""
-    from pipeline.keyspace.capture import Capture
+    from pipeline.keyspace.capture import Capture, tune_collector
     from pipeline.keyspace.connection import Address
     from pipeline.keyspace.kvrocks.feed import KvrocksFeed
 
@@ -79,6 +76,7 @@ def capture(
     feed = KvrocksFeed(
         address, namespaces=namespace or (), resnapshot=resnapshot, timeout=settings.connect_timeout
     )
+    tune_collector()
     running = Capture(feed, topic, settings, stop)
     running.run(until_caught_up=until_caught_up)
     _log.info("%s, after %d ops", "Stopped" if stop.is_set() else "Caught up", running.ops)

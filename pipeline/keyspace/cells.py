@@ -5,7 +5,7 @@ only what is still missing comes out. That is what lets a huge key or a snapshot
 """
 
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
@@ -72,12 +72,22 @@ class Cells:
         self.sequence = 0
         self._commit, self._budget = commit, budget
         self._befores: dict[bytes, bytes | None] = {}
+        self._fetched: dict[bytes, bytes | None] = {}
         self._bytes = 0
         self._held = False
         self._stored = store.get(_SAVED)
         if self._stored and (found := msgspec.msgpack.decode(self._stored)[0]) != FORMAT:
             raise KeyspaceError(f"This capture has state of format {found}, from a newer release. Upgrade.")
         self.saved = msgspec.msgpack.decode(self._stored, type=_Saved) if self._stored else _Saved(FORMAT)
+
+    def fetch(self, slots: Iterable[bytes]) -> None:
+        """Looks up at once what is about to be read, which costs a fraction of doing so one by one."""
+        self._fetched = self.store.get_many(slots)
+
+    def get(self, slot: bytes) -> bytes | None:
+        if slot in (staged := self.store.staged):
+            return staged[slot]
+        return self._fetched[slot] if slot in self._fetched else self.store.get(slot)
 
     def write(self, slot: bytes, old: bytes | None, new: bytes | None) -> None:
         self._befores.setdefault(slot, old)
@@ -86,9 +96,9 @@ class Cells:
 
     def pause(self, budgets: int = 2) -> None:
         """Marks a point from which the work could be taken up again, and commits there if it must."""
-        budget = self._budget
-        writes = max(len(self.ops), len(self.store.staged))
-        if (writes >= budgets * budget.writes or self._bytes >= budgets * budget.bytes) and not self._held:
+        writes, size = budgets * self._budget.writes, budgets * self._budget.bytes
+        full = len(self.ops) >= writes or len(self.store.staged) >= writes or self._bytes >= size
+        if full and not self._held:
             self._commit()
 
     @contextmanager
@@ -146,6 +156,7 @@ class Cells:
         changed = [
             (slot[1:], old, new) for slot, old in self._befores.items() if (new := staged[slot]) != old
         ]
+        self._fetched.update({slot: staged[slot] for slot in self._fetched if slot in staged})
         work = Work(self.ops, changed)
         self.ops, self._befores, self._bytes = [], {}, 0
         return work

@@ -4,6 +4,7 @@ import hashlib
 import logging
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, get_args
 
 import msgspec
@@ -55,6 +56,18 @@ def digest(name: bytes) -> bytes:
     return name[:64] + b"..." + hashlib.sha256(name).hexdigest().encode()
 
 
+@lru_cache(maxsize=1024)
+def _space(namespace: str) -> bytes:
+    return sized(namespace.encode())
+
+
+def slots(namespace: str, name: bytes, subkeys: Iterable[bytes]) -> list[bytes]:
+    """Where a key's header is, and these of its elements."""
+    space = _space(namespace)
+    prefix = CELLS + space + sized(name) + _FIRST_PIECES["element"]
+    return [HEADERS + space + name, *[prefix + sized(subkey) for subkey in subkeys]]
+
+
 class Key:
     """`header` means nothing unless the key `exists`."""
 
@@ -72,9 +85,9 @@ class Key:
 
     def __init__(self, cells: Cells, namespace: str, name: bytes) -> None:
         self._cells, self.namespace, self.name = cells, namespace, name
-        space = sized(namespace.encode())
+        space = _space(namespace)
         self._address, self._prefix = space + name, CELLS + space + sized(name)
-        self._stored = stored = cells.store.get(HEADERS + self._address)
+        self._stored = stored = cells.get(HEADERS + self._address)
         self.exists = stored is not None
         self.header = Header("other", 0) if stored is None else _decode_header(stored)
         self.is_new = False
@@ -122,7 +135,7 @@ class Key:
             return self._put_pieces(subkey, value, number)
         cells, header = self._cells, self.header
         slot = self._prefix + _FIRST_PIECES[part] + sized(subkey)
-        old = None if self.is_new else cells.store.get(slot)
+        old = None if self.is_new else cells.get(slot)
         cell = Cell(
             namespace=self.namespace,
             key=self.name,
@@ -171,10 +184,10 @@ class Key:
 
     def value(self, subkey: bytes) -> bytes | None:
         """An element's whole value."""
-        if (first := self._cells.store.get(self._slot("element", subkey, 0))) is None:
+        if (first := self._cells.get(self._slot("element", subkey, 0))) is None:
             return None
         slots = [self._slot("element", subkey, piece) for piece in range(CELL_CODEC.unpack(first).pieces)]
-        return b"".join(CELL_CODEC.unpack(self._cells.store.get(slot) or b"").value for slot in slots)
+        return b"".join(CELL_CODEC.unpack(self._cells.get(slot) or b"").value for slot in slots)
 
     def _slot(self, part: Part, subkey: bytes, piece: int) -> bytes:
         return self._prefix + _PARTS[part] + sized(piece.to_bytes(8)) + sized(subkey)
@@ -194,7 +207,7 @@ class Key:
                 piece=piece,
                 pieces=len(chunks),
             )
-            if (new := _pack(cell)) != (old := cells.store.get(slot)):
+            if (new := _pack(cell)) != (old := cells.get(slot)):
                 if piece == 0 and old is not None:
                     self._erase_pieces(subkey, old, len(chunks))
                 cells.write(slot, old, new)
@@ -207,7 +220,7 @@ class Key:
 
     def _erase(self, part: Part, subkey: bytes) -> bool:
         slot = self._prefix + _FIRST_PIECES[part] + sized(subkey)
-        if (old := self._cells.store.get(slot)) is None:
+        if (old := self._cells.get(slot)) is None:
             return False
         if len(old) > PIECE_BYTES:
             self._erase_pieces(subkey, old, 1)
@@ -217,7 +230,7 @@ class Key:
     def _erase_pieces(self, subkey: bytes, first: bytes, keep: int) -> None:
         for piece in range(keep, CELL_CODEC.unpack(first).pieces):
             slot = self._slot("element", subkey, piece)
-            self._cells.write(slot, self._cells.store.get(slot), None)
+            self._cells.write(slot, self._cells.get(slot), None)
 
     def _log(
         self,

@@ -23,7 +23,7 @@ MAX_SUBKEY_BYTES = 64 << 10
 
 
 @record(
-    "pipeline.keyspace.Cell",
+    "keyspace.Cell",
     primary_key=("namespace", "key", "part", "piece", "subkey"),
     partition_by=("namespace", "key"),
 )
@@ -42,7 +42,7 @@ class Cell:
     pieces: int = 1
 
 
-@record("pipeline.keyspace.KeyOp")
+@record("keyspace.KeyOp")
 class KeyOp:
     """Puts or removes a cell, drops a key's cells, or flushes a namespace's."""
 

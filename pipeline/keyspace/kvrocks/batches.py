@@ -26,13 +26,18 @@ _TAGS = {
 }
 
 
+Versions = dict[int, dict[bytes, bytes | None]]
+"""What was written to a key's elements: by its version, then by subkey."""
+
+
 @dataclass(slots=True)
 class WriteBatch:
     """None stands for a delete. The `ranges` of metadata are deleted first."""
 
+    first_sequence: int
     last_sequence: int
     metadata: dict[bytes, bytes | None]
-    subkeys: dict[bytes, bytes | None]
+    elements: dict[bytes, Versions]  # by the key of their metadata
     ranges: list[tuple[bytes, bytes]]
 
 
@@ -65,7 +70,7 @@ def fold(data: bytes) -> WriteBatch:
         first, count = _HEAD.unpack_from(data)
     except struct.error:
         raise _refusal(0, "is too short") from None
-    batch = WriteBatch(first + count - 1, {}, {}, [])
+    batch = WriteBatch(first, first + count - 1, {}, {}, [])
     at, end = _HEAD.size, len(data)
     try:
         while at < end:
@@ -87,12 +92,22 @@ def fold(data: bytes) -> WriteBatch:
             elif family == METADATA:
                 batch.metadata[key] = value
             elif family in (SUBKEYS, STREAMS):
-                batch.subkeys[key] = value
+                owner, version, subkey = _split(key)
+                batch.elements.setdefault(owner, {}).setdefault(version, {})[subkey] = value
     except IndexError:
-        raise _refusal(first, "ends in the middle of a record") from None
+        raise _refusal(first, "has a record that is cut short") from None
     if count:
         raise _refusal(first, "does not have the number of records that it claims")
     return batch
+
+
+def _split(raw: bytes) -> tuple[bytes, int, bytes]:
+    """The key of the metadata record, the version and the subkey in the key of an element."""
+    space = raw[0] + 1
+    end = space + 4 + int.from_bytes(raw[space : space + 4])
+    if end + 8 > len(raw):
+        raise IndexError(end)
+    return raw[:space] + raw[space + 4 : end], int.from_bytes(raw[end : end + 8]), raw[end + 8 :]
 
 
 def _delete_range(batch: WriteBatch, sequence: int, family: int, start: bytes, stop: bytes) -> None:

@@ -96,7 +96,6 @@ class KvrocksFeed:
 
     def start(self, keyspace: Keyspace, folder: Path, tick: Callable[[], None]) -> None:
         """A snapshot is kept in `folder`, and `tick` is called while it arrives."""
-        self.close()
         self._keyspace, self._folder, self._tick = keyspace, folder, tick
         self._lowering = Lowering(keyspace, self._namespaces)
         stored = keyspace.cells.saved.position
@@ -104,10 +103,10 @@ class KvrocksFeed:
         self._position = position = (
             msgspec.msgpack.decode(stored, type=_Position) if stored else _Position(address, self._namespaces)
         )
-        self._asked: int | None = None
+        self._asked = False
         self._moment: _Moment | None = None
         self._most = 16
-        self._server = self._connection = Connection(self._address, self._timeout)
+        self._connect()
         now = self._now()
         self._goal = self._goal or now
         same = position.sequence is not None and self._has_history(position.sequence, position.checksum)
@@ -131,6 +130,11 @@ class KvrocksFeed:
     def position(self) -> bytes:
         """To be committed with the keyspace. A batch counts once the whole of it has been applied."""
         return msgspec.msgpack.encode(self._position)
+
+    @property
+    def sequence(self) -> int | None:
+        """The last that has been applied. None until a snapshot is complete."""
+        return self._position.sequence
 
     @property
     def behind(self) -> int:
@@ -165,6 +169,10 @@ class KvrocksFeed:
             self._connection.close()
             self._connection = None
 
+    def _connect(self) -> None:
+        self.close()
+        self._server = self._connection = Connection(self._address, self._timeout)
+
     def _now(self) -> _Moment:
         time = self._server.now()
         self._latest = int(self._server.info("keyspace")["sequence"])
@@ -190,9 +198,9 @@ class KvrocksFeed:
             *(self.name, why),
         )
         self._position.sequence, self._position.checksum, self._position.floor = None, None, floor
-        if self._asked is not None:
+        if self._asked:
             self._server.receive_many(2)
-        self._asked = self._moment = None
+        self._asked, self._moment = False, None
 
     def _snapshot(self) -> None:
         began = self._now()
@@ -202,26 +210,26 @@ class KvrocksFeed:
                 error = Unreachable(f"Kvrocks at {self._address} still hands out an earlier checkpoint.")
                 error.pause = _CHECKPOINT_LIFE
                 raise error
+            self._connect()  # a server may close a connection that has lain idle this long
             data = self._batch_at(copy.sequence)
             # In an older checkpoint, a key that looks long dead may be renewed further on in the log.
             age = GRACE_MS if copy.sequence >= began.sequence else _OLDEST_CHECKPOINT_MS
             self._lowering.restate(copy, began.time - age)
             self._position.sequence, self._position.floor = copy.sequence, 0
             self._position.checksum = None if data is None else zlib.crc32(data)
+        self._connect()
         _log.info("The snapshot of %s is read, up to sequence %d", self.name, self._position.sequence)
 
     def _ask(self, sequence: int) -> None:
         poll = [b"POLLUPDATES", b"%d" % sequence, b"MAX", b"%d" % self._most, b"STRICT", b"FORMAT", b"RAW"]
         self._server.send([[b"TIME"], poll])
-        self._asked = sequence
+        self._asked = True
 
     def _poll(self, sequence: int) -> list[bytes]:
-        if self._asked not in (None, sequence):
-            self._server.receive_many(2)
-        if self._asked != sequence:
+        if not self._asked:
             self._ask(sequence)
         clock, reply = self._server.receive_many(2)
-        self._asked = None
+        self._asked = False
         if isinstance(reply, Refusal) and not reply.is_passing and _LOST.search(reply):
             raise Gap(f"its log no longer goes on from sequence {sequence} ({reply})")
         if refusal := next((each for each in (reply, clock) if isinstance(each, Refusal)), None):
@@ -240,12 +248,12 @@ class KvrocksFeed:
 
     def _apply(self, updates: list[bytes]) -> None:
         position = self._position
-        for index, data in enumerate(map(a2b_hex, updates)):
-            if batches.span(data).start != (position.sequence or 0) + 1:
-                if index:  # STRICT vouches for the first batch alone, so the next poll will judge
-                    return
+        raw = list(map(a2b_hex, updates))
+        folded = list(map(batches.fold, raw))
+        self._lowering.prepare(folded)
+        for data, batch in zip(raw, folded, strict=True):
+            if batch.first_sequence != (position.sequence or 0) + 1:
                 raise Gap(f"its log jumps after sequence {position.sequence}")
-            batch = batches.fold(data)
             self._lowering.apply(batch)
             position.sequence, position.checksum = batch.last_sequence, zlib.crc32(data)
             self._keyspace.end_transaction()

@@ -72,15 +72,6 @@ def split_key(raw: bytes) -> tuple[str, bytes]:
     return _namespace(raw[1:end]), raw[end:]
 
 
-def split_subkey(raw: bytes) -> tuple[bytes, int, bytes]:
-    """The key of the metadata record, the version and the subkey in the key of an element."""
-    space = raw[0] + 1
-    end = space + 4 + int.from_bytes(raw[space : space + 4])
-    if end + 8 > len(raw):
-        raise KeyspaceError(f"The record {shown(raw)} is not laid out as an element is. Upgrade pipeline.")
-    return raw[:space] + raw[space + 4 : end], int.from_bytes(raw[end : end + 8]), raw[end + 8 :]
-
-
 def subkey_prefix(raw: bytes, version: int) -> bytes:
     space = raw[0] + 1
     return raw[:space] + (len(raw) - space).to_bytes(4) + raw[space:] + version.to_bytes(8)

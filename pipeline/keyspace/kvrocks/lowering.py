@@ -5,19 +5,19 @@ on disk, so each element is held against the version of its key.
 """
 
 import logging
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 
 from pipeline.keyspace.errors import Gap, shown
-from pipeline.keyspace.key import Edit, Key, digest
+from pipeline.keyspace.key import Edit, Key, digest, slots
 from pipeline.keyspace.keyspace import Keyspace
 from pipeline.keyspace.kvrocks import layout
-from pipeline.keyspace.kvrocks.batches import WriteBatch
+from pipeline.keyspace.kvrocks.batches import Versions, WriteBatch
 from pipeline.keyspace.kvrocks.checkpoint import Checkpoint
 from pipeline.keyspace.kvrocks.layout import Metadata
 from pipeline.keyspace.ops import MAX_KEY_BYTES, KeyType
 
-_Written = dict[int, dict[bytes, bytes | None]]  # by version, then by subkey
+_MOST_PREPARED = 2_000
 _log = logging.getLogger(__name__)
 
 
@@ -56,21 +56,33 @@ class Lowering:
         self._expired_before = before
         self._keyspace.expire(before)
 
+    def prepare(self, batches: Iterable[WriteBatch]) -> None:
+        """Looks up what the batches will most likely touch. It only saves time."""
+        touched: dict[bytes, list[bytes]] = {}
+        for batch in batches:
+            for raw in batch.metadata:
+                if raw not in batch.elements and raw not in touched:
+                    touched[raw] = [b""]
+            for raw, versions in batch.elements.items():
+                for elements in versions.values():
+                    touched.setdefault(raw, []).extend(elements)
+        wanted: set[bytes] = set()
+        for raw, subkeys in touched.items():
+            wanted.update(slots(*layout.split_key(raw), subkeys[:_MOST_PREPARED]))
+        self._keyspace.cells.fetch(wanted)
+
     def apply(self, batch: WriteBatch) -> None:
         """Raises Gap if the batch builds on something that is not held."""
         self._keyspace.cells.sequence = batch.last_sequence
         for start, stop in batch.ranges:
             self._delete_range(start, stop)
-        written: dict[bytes, _Written] = {}
-        for raw, data in batch.subkeys.items():
-            owner, version, subkey = layout.split_subkey(raw)
-            written.setdefault(owner, {}).setdefault(version, {})[subkey] = data
+        written = batch.elements
         for raw, data in batch.metadata.items():
             metadata = None if data is None else layout.read_metadata(data)
             if opened := self._open(raw, metadata):
-                self._change(*opened, written.pop(raw, None))
+                self._change(*opened, written.get(raw))
         for raw, versions in written.items():
-            if (opened := self._open(raw, None)) and (key := opened[0]).exists:
+            if raw not in batch.metadata and (opened := self._open(raw, None)) and (key := opened[0]).exists:
                 header = key.header
                 self._change(key, Metadata(header.type, header.deadline, header.version), versions)
 
@@ -104,7 +116,7 @@ class Lowering:
             name, metadata = digest(name), metadata and layout.unreadable(why, metadata.deadline)
         return self._keyspace.open(namespace, name), metadata
 
-    def _change(self, key: Key, metadata: Metadata | None, written: _Written | None) -> None:
+    def _change(self, key: Key, metadata: Metadata | None, written: Versions | None) -> None:
         if metadata is None:
             self._keyspace.drop(key)
             return

@@ -14,6 +14,7 @@ from pipeline.keyspace.mirror.replica import Replica
 from pipeline.keyspace.mirror.target import Position, Target
 from pipeline.keyspace.ops import KeyOp
 from pipeline.keyspace.render.resp import Command, to_resp
+from pipeline.keyspace.types.streams import id_text
 
 _NEAR_MS = 2_000
 _log = logging.getLogger(__name__)
@@ -33,27 +34,32 @@ class Replay:
         now = target.now()
         deadlines = {key: replica.deadline(key) for key in {op.key for op, _ in entries}}
         commands: list[Command] = []
-        lapsed: set[bytes] = set()
+        whole: set[bytes] = set()
         counted_on: dict[bytes, int] = {}  # the earliest deadline that each key's commands must beat
-        for op, _ in entries:
+        for entry in entries:
+            replica.apply([entry])
+            op = entry.op
             key, deadline = op.key, deadlines[op.key]
             if op.action == "drop":
-                lapsed.discard(key)
+                whole.discard(key)
                 counted_on.pop(key, None)
             elif 0 < deadline <= now + _NEAR_MS:
-                lapsed.add(key)
+                whole.add(key)
             elif deadline:
                 counted_on[key] = min(deadline, counted_on.get(key, deadline))
             rendered = self._render(op)
-            if key not in lapsed:
+            if target.is_kvrocks and rendered and rendered[0][0] == b"XDEL":
+                rendered = self._delete_entry(op)
+                if not rendered:
+                    whole.add(key)
+            if key not in whole:
                 commands += rendered
             if op.action == "drop" or op.part == "expiry":
                 deadlines[key] = op.number or 0
             elif op.part == "omitted" and op.value:
                 _log.warning("Key %s is not mirrored in full: %s.", shown(key), op.value.decode())
-        replica.apply(entries)
         clearing = target.clearing() if flushes else ()
-        failed = target.write(position, chain(clearing, commands, self._rewriting(lapsed, now)))
+        failed = target.write(position, chain(clearing, commands, self._rewriting(whole, now)))
 
         now = target.now() if counted_on else now
         overtaken = {key for key, deadline in counted_on.items() if deadline <= now}
@@ -71,6 +77,14 @@ class Replay:
                 f"The server at {target.address} cannot take key {shown(key)}: {refusal.rstrip('.')}. The "
                 "mirror will try that key again when it is next started."
             )
+
+    def _delete_entry(self, op: KeyOp) -> list[Command]:
+        """In a MULTI, Kvrocks' XDEL of a first or last entry damages the stream. Empty: rewrite the key."""
+        below, above = self._replica.neighbours(op)
+        if below is not None:
+            return [] if above is None else to_resp(op)
+        rule = (b"MAXLEN", b"0") if above is None else (b"MINID", id_text(above).encode())
+        return [(b"XTRIM", op.key, *rule)]
 
     def _rewriting(self, keys: Iterable[bytes], now: int) -> Iterator[Command]:
         for key in keys:

@@ -79,15 +79,22 @@ class Replica:
         row = self._db.execute("SELECT rank FROM cells WHERE key = ? AND part = 'expiry'", (key,)).fetchone()
         return int(row[0]) if row else 0
 
+    def neighbours(self, op: KeyOp) -> tuple[bytes | None, bytes | None]:
+        """The subkeys of the elements next below and above the op's."""
+        among = "FROM cells WHERE key = ?1 AND part = 'element' AND subkey"
+        query = f"SELECT (SELECT max(subkey) {among} < ?2), (SELECT min(subkey) {among} > ?2)"
+        below, above = self._db.execute(query, (op.key, op.subkey)).fetchone()
+        return below, above
+
     def ops(self, key: bytes) -> Iterator[KeyOp]:
         """Those that make the key from nothing, with its deadline last."""
         query = "SELECT op FROM cells WHERE key = ? ORDER BY part = 'expiry', rank"
-        for (packed,) in self._db.execute(query, (key,)):
+        for earlier, (packed,) in enumerate(self._db.execute(query, (key,))):
             op = _CODEC.unpack(packed)
             if op.type == "list" and op.part == "element":
                 op = replace(op, head=op.number, tail=op.number)
             elif op.type == "stream" and op.part == "extent":
-                op = replace(op, number=0)  # the entries that it counted may have gone since
+                op = replace(op, number=earlier)  # entries that it counted may have gone since
             yield op
 
     def commit(self, position: int, owner: str) -> None:

@@ -40,10 +40,10 @@ class Target:
     def __init__(self, connection: Connection) -> None:
         self._server, self.address = connection, connection.address
         info = connection.info("server")
-        self._is_kvrocks = "kvrocks_version" in info
+        self.is_kvrocks = "kvrocks_version" in info
         if "cluster" in (info.get("redis_mode"), info.get("server_mode")):
             raise KeyspaceError(f"The server at {self.address} is in a cluster, which cannot be a target.")
-        if self._is_kvrocks and self.address.database:
+        if self.is_kvrocks and self.address.database:
             raise KeyspaceError(
                 "Kvrocks has no databases. Drop the URL's path, and give a namespace's token as the password."
             )
@@ -92,7 +92,7 @@ class Target:
 
     def clearing(self) -> Iterator[Command]:
         """Commands for `write` that delete every key but the position."""
-        if not self._is_kvrocks:
+        if not self.is_kvrocks:
             yield b"FLUSHDB", b"ASYNC"
             return
         # Kvrocks refuses FLUSHDB in a transaction, and outside one nothing would fence it.

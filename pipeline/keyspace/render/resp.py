@@ -90,7 +90,7 @@ def _stream(op: KeyOp) -> list[Command]:
     set_id = (b"XSETID", op.key, last_id, b"ENTRIESADDED", b"%d" % added, b"MAXDELETEDID", deleted_id)
     if extent.length:
         return [set_id]
-    # Only a group can make a stream without using up an id.
+    # Only a group can make a stream without using up an id. It must be empty: Kvrocks' DESTROY takes entries.
     group = (op.key, b"_pipeline")
     return [(b"XGROUP", b"CREATE", *group, b"0", b"MKSTREAM"), (b"XGROUP", b"DESTROY", *group), set_id]
 
