@@ -10,7 +10,7 @@ from types import ModuleType
 from pipeline.errors import DefinitionError, PipelineError, suggest
 from pipeline.plan.topology import Topology
 
-_OURS = str(Path(__file__).parent.parent)
+_OURS = f"{Path(__file__).parent.parent}/"
 
 
 def _import_file(path: Path) -> ModuleType:
@@ -35,7 +35,7 @@ def load_topology(text: str) -> Topology:
     target, _, attribute = text.partition(":")
     if (here := str(Path.cwd())) not in sys.path:
         sys.path.insert(0, here)
-    is_file = target.endswith(".py") or "/" in target
+    is_file = target.endswith(".py") or "/" in target or not target.strip(".")
     try:
         module = _import_file(Path(target).absolute()) if is_file else importlib.import_module(target)
     except Exception as error:

@@ -7,11 +7,12 @@ from typing import Annotated
 
 import typer
 
-from pipeline.cli import dev, dlq, keyspace, plan, publish, query, run
+from pipeline.cli import demo, dev, dlq, keyspace, plan, publish, query, run
 from pipeline.errors import PipelineError, StopTimedOut
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
+app.command()(demo.demo)
 app.command()(dev.dev)
 app.command()(publish.publish)
 app.command()(run.run)

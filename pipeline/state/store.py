@@ -113,11 +113,16 @@ class Store:
         """Make the staged writes, now committed to the changelog, part of local state."""
         staged = self.staged
         self.backend.write(staged, checkpoint)
-        known = len(self._recent)
-        self._recent.update(staged)
+        recent, known = self._recent, len(self._recent)
+        recent.update(staged)
+        if None in staged.values():  # what is deleted is seldom asked for again
+            for key in [key for key, value in staged.items() if value is None]:
+                del recent[key]
+                self._older.pop(key, None)
         if staged:
             size = sum(map(len, staged)) + sum(map(len, filter(None, staged.values())))
-            self._recent_bytes += (len(self._recent) - known) * (size // len(staged) + _ENTRY_OVERHEAD)
+            grown = (len(recent) - known) * (size // len(staged) + _ENTRY_OVERHEAD)
+            self._recent_bytes = max(self._recent_bytes + grown, len(recent) * _ENTRY_OVERHEAD)
         if self._recent_bytes > self.cache_bytes // 2:
             self._older = self._recent if self._recent_bytes <= self.cache_bytes else {}
             self._recent, self._recent_bytes = {}, 0

@@ -13,6 +13,7 @@ import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
 PAGES = [
+    "README.md",
     "docs/changes.md",
     "docs/event-time.md",
     "docs/steps.md",

@@ -1,0 +1,179 @@
+"""`pipeline demo`: the flights example from end to end, in a temporary folder and on a Kafka of its own.
+
+It ignores the user's settings, so that it can never touch their cluster or their database.
+"""
+
+import csv
+import gzip
+import os
+import sqlite3
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from datetime import UTC, datetime
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Annotated, Any
+
+import typer
+from rich.console import Console
+
+from pipeline.cli.loading import load_topology
+from pipeline.cli.output import print_rows
+from pipeline.dev.child import Child
+from pipeline.dev.examples import examples_dir
+from pipeline.dev.kafka import KAFKA_VERSION, KafkaUnavailable, LocalKafka
+from pipeline.errors import PipelineError
+from pipeline.plan.planner import Plan
+from pipeline.plan.topology import Topology
+from pipeline.publish.files import publish_file
+from pipeline.publish.publisher import Publisher
+from pipeline.settings import Settings
+
+Row = dict[str, Any]
+Process = Callable[[Path], list[Row]]
+"""Publishes a file, processes it, and returns the projection."""
+
+_STORM = datetime(2013, 2, 8, 15, tzinfo=UTC)
+_COLUMNS = ("origin", "window_start", "window_end", "flights", "avg_delay", "max_delay")
+_BATCH_QUERY = """
+    SELECT origin, substr(departs_at, 1, 13), count(*), avg(delay), max(delay)
+    FROM flights GROUP BY 1, 2
+"""
+
+
+@contextmanager
+def _step(text: str) -> Iterator[None]:
+    print(text, flush=True)
+    with Console(stderr=True).status(""):
+        yield
+
+
+def _on_kafka(topology: Topology, settings: Settings, file: Path) -> list[Row]:
+    from pipeline.sinks.tables import sink_of, table_of
+
+    with Publisher(settings=settings, source="pipeline demo") as publisher:
+        publish_file(publisher, "flights", topology._source("flights").type, str(file))
+    command = [
+        sys.executable,
+        "-m",
+        "pipeline",
+        "run",
+        str(examples_dir() / "flights.py"),
+        "--until-caught-up",
+    ]
+    command += ["--brokers", settings.brokers, "--state-dir", str(settings.state_dir), "--web-port", "0"]
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith("PIPELINE_")}
+    worker = Child(command, file.with_name("worker.log"), env=inherited)
+    try:
+        if worker.wait(300) != 0:
+            raise PipelineError(f"The worker did not catch up. Its log ends:\n{worker.tail()}")
+    finally:
+        worker.stop()
+    projection = Plan(topology).projection("departures")
+    with closing(sink_of(projection, settings)) as sink:
+        return list(sink.rows(table_of(projection)))
+
+
+def _in_process(topology: Topology) -> Process:
+    from pipeline.testing import Driver
+
+    driver = Driver(topology, partitions=4)
+
+    def process(file: Path) -> list[Row]:
+        publish_file(driver, "flights", topology._source("flights").type, str(file))
+        return driver.rows("departures")
+
+    return process
+
+
+def _batch_answer(feed: list[dict[str, str]]) -> set[tuple[Any, ...]]:
+    """What SQL says of the flights that the feed leaves, with none of our engine involved."""
+    last = {change["flight"]: change for change in feed}
+    flights = [
+        (change["origin"], change["departs_at"], int(change["delay_min"]) if change["delay_min"] else None)
+        for change in last.values()
+        if change["op"] != "delete"
+    ]
+    with closing(sqlite3.connect(":memory:")) as database:
+        database.execute("CREATE TABLE flights (origin, departs_at, delay)")
+        database.executemany("INSERT INTO flights VALUES (?, ?, ?)", flights)
+        return set(database.execute(_BATCH_QUERY))
+
+
+def _show_corrections(before: list[Row], after: list[Row]) -> None:
+    now = {(row["origin"], row["window_start"]): row for row in after}
+    pairs = [(row, now.get((row["origin"], row["window_start"]))) for row in before]
+    changed = [(old, new) for old, new in pairs if old != new]
+    print(f"\n{len(changed)} rows that were already in the table have been corrected. Some of them:\n")
+    changed.sort(key=lambda pair: (pair[1] or {"flights": 0})["flights"] - pair[0]["flights"])
+    shown = []
+    for old, new in changed[:4]:
+        shown.append({"": "was", **old})
+        shown.append({"": "now", **new} if new else dict.fromkeys(_COLUMNS) | {"": "gone"})
+    print_rows(("", *_COLUMNS), shown)
+
+
+def _play(process: Process, folder: Path) -> None:
+    with gzip.open(examples_dir() / "data" / "flights.csv.gz", "rt", newline="") as file:
+        header, *lines = file
+    feed = list(csv.DictReader([header, *lines]))
+    # Flights are announced three hours ahead, so at this point the storm's afternoon still looks normal.
+    cut = next(at for at, change in enumerate(feed) if change["departs_at"] >= "2013-02-08T21")
+    tables = []
+    for part, what in (
+        (lines[:cut], "up to the first hours of the blizzard"),
+        (lines[cut:], "the rest of the week"),
+    ):
+        (folder / "part.csv").write_text("".join([header, *part]))
+        with _step(f"Publishing and processing {len(part):,} changes: {what}"):
+            tables.append(process(folder / "part.csv"))
+    _show_corrections(*tables)
+
+    final = tables[-1]
+    print(
+        f"\nThe table `departures` ends with {len(final)} rows. JFK, as the airport closes and opens again:\n"
+    )
+    print_rows(
+        _COLUMNS, [row for row in final if row["origin"] == "JFK" and row["window_start"] >= _STORM][:10]
+    )
+    ours = {
+        (
+            row["origin"],
+            row["window_start"].isoformat()[:13],
+            row["flights"],
+            row["avg_delay"],
+            row["max_delay"],
+        )
+        for row in final
+    }
+    if wrong := ours ^ _batch_answer(feed):
+        raise PipelineError(
+            f"The table differs from the batch query in {len(wrong)} rows, such as {wrong.pop()}."
+        )
+    print(f"\nAll {len(final)} rows equal the batch query over the flights as they finally stood.")
+
+
+def demo(
+    in_process: Annotated[bool, typer.Option("--in-process", help="Run without Kafka.")] = False,
+) -> None:
+    """Count New York's departures by the hour through a blizzard, as flights are delayed and cancelled."""
+    topology = load_topology(str(examples_dir() / "flights.py"))
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(TemporaryDirectory(prefix="pipeline-demo-")))
+        process = None
+        if not in_process:
+            print(f"Starting Apache Kafka {KAFKA_VERSION}", flush=True)
+            try:
+                kafka = stack.enter_context(LocalKafka(folder / "kafka"))
+            except KafkaUnavailable as error:
+                print(f"Kafka cannot run here: {error}\nRunning the same topology in process instead.\n")
+            else:
+                stack.callback(
+                    kafka.kill
+                )  # its data is thrown away, so a clean shutdown would only take time
+                process = partial(
+                    _on_kafka, topology, Settings(brokers=kafka.brokers, state_dir=folder / "state")
+                )
+        _play(process or _in_process(topology), folder)
