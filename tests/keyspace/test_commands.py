@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 from pathlib import Path
 
@@ -64,9 +65,7 @@ def test_a_purged_position_leads_loudly_to_a_snapshot_of_what_differs(commands, 
     source("FLUSHMEMTABLE")
     wait_for(lambda: not any(log.exists() for log in logs))
     source("SET", "new", 1)
-    # It would keep its old checkpoint, and give no other, for half a minute. A restart discards it.
-    server.stop()
-    server.start()
+    shutil.rmtree(server.dir / "checkpoint", ignore_errors=True)  # it would do so itself, in half a minute
     assert "FRESH SNAPSHOT" in commands.capture(server.url)
     commands.mirror(redis_url)
     assert differences(server.client(), connect(redis_url)) == {}

@@ -129,9 +129,12 @@ def test_an_expired_key_is_retracted_though_the_server_says_nothing(capture, sou
 def test_a_renewal_that_is_still_in_the_log_keeps_the_key(capture, source):
     source("HSET", "h", "a", 1)
     capture.catch_up()
-    source("PEXPIRE", "h", 1_000)
-    deadline = source("PEXPIRETIME", "h")
-    source("EVAL", "for i = 1, 3000 do redis.call('INCR', 'n') end redis.call('PERSIST', 'h')", 0)
+    deadline = source(
+        "EVAL",
+        "redis.call('PEXPIRE', 'h', 1500) local deadline = redis.call('PEXPIRETIME', 'h') "
+        "for i = 1, 100 do redis.call('INCR', 'n') end redis.call('PERSIST', 'h') return deadline",
+        0,
+    )
     assert source("PEXPIRETIME", "h") == -1
     wait_for(lambda: int(source("TIME")[0]) * 1000 > deadline + 1_000)
     assert brief(op for op in capture.catch_up() if op.key == b"h") == f"put h {deadline}, remove h"
