@@ -11,7 +11,7 @@ def consume(brokers: str, topic: str, records: int) -> None:
     partitions = consumer.list_topics(topic, 10).topics[topic].partitions
     consumer.assign([TopicPartition(topic, number, OFFSET_BEGINNING) for number in partitions])
     while records > 0:
-        records -= len([message.value() for message in consumer.consume(min(records, 4_000), 0.1)])
+        records -= len([message.value() for message in consumer.consume(min(records, 8_000), 0.1)])
     consumer.close()
 
 

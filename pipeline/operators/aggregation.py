@@ -5,7 +5,9 @@ gone. Each moves a bounded way in one commit, so a window of a million groups ca
 """
 
 from collections.abc import Sequence
-from itertools import compress, islice
+from functools import cache
+from itertools import chain, compress, islice
+from operator import itemgetter
 from typing import Any
 
 import msgspec
@@ -15,13 +17,13 @@ from pipeline.changelog.tables import BEGINNING, END, GROUPS, key_time, time_key
 from pipeline.durations import from_micros
 from pipeline.metrics import Tally
 from pipeline.operators.context import Context, Origin, Progress
-from pipeline.operators.exact import widen
-from pipeline.operators.groups import KEY_AT, Delta, Groups, accumulate, load_group
+from pipeline.operators.exact import is_wide, widen
+from pipeline.operators.groups import KEY_AT, Delta, Groups, load_group
 from pipeline.operators.layout import Group
 from pipeline.operators.letters import DeadLetter, describe
 from pipeline.operators.partials import Folder, Grouping
 from pipeline.operators.sessions import Sessions
-from pipeline.operators.shuffle import Parcel, Partial, Receiver
+from pipeline.operators.shuffle import Parcel, Receiver
 from pipeline.operators.step import pack_checked
 from pipeline.operators.windows import Session
 from pipeline.records.columns import moments
@@ -84,16 +86,16 @@ class Aggregation(Receiver):
                 self._send_late(origin_of[id(row)], row, weight)
             self._folder.add(measured, [0 if out else w for w, out in zip(taken.weights, late, strict=True)])
 
-    def _add(self, partials: list[Partial], origin: int) -> None:
+    def _add(self, partials: list[Any], origin: int) -> None:
         pending, horizon = self._pending, self._note.horizon
+        if is_wide(chain.from_iterable(map(itemgetter(2), partials))):
+            partials = [(key, pane, widen(totals), values) for key, pane, totals, values in partials]
         for key, pane, totals, values in partials:
             if pane < horizon and self._groups.is_behind(pane, horizon):
                 group = {"group": repr(self._grouping.by.codec.decode(key)), "from": from_micros(pane)}
-                self._send_late(
-                    self.context.origin(origin), msgspec.json.encode(group).decode(), widen(totals)[0]
-                )
-            else:
-                accumulate(pending, (key, pane), Delta(widen(totals), values))
+                self._send_late(self.context.origin(origin), msgspec.json.encode(group).decode(), totals[0])
+            elif (held := pending.setdefault((key, pane), delta := Delta(totals, values))) is not delta:
+                held.add(delta)
 
     def _send_late(self, origin: Origin, row: Any, weight: int) -> None:
         reason = "its window had been freed: its partition was idle, or a function moved the row back in time"
@@ -188,7 +190,9 @@ class Aggregation(Receiver):
         )
         if grouping.window is not None:
             columns["window_start"] = moments([group.start for group in groups.values()])
-            columns["window_end"] = moments([_end(slot) for slot in groups])
+            columns["window_end"] = moments(
+                map(cache(key_time), [slot[len(GROUPS) : KEY_AT] for slot in groups])
+            )
         for name, column in grouping.columns.items():
             result = column.result
             columns[name] = [result(group, store) for group in groups.values()]

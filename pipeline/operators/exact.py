@@ -84,8 +84,10 @@ def exact_for(type: FieldType) -> Exact | None:
     return {"int": Exact(), "float": ExactFloat()}.get(type.kind)
 
 
-def narrow(totals: Iterable[int]) -> list[int | bytes]:
+def narrow(totals: list[int]) -> list[Any]:
     """Totals as MessagePack can hold them: past 64 bits, a count of trailing zero bits and the rest."""
+    if not totals or max(map(int.bit_length, totals)) < 64:
+        return totals
     return [total if total.bit_length() < 64 else _wide(total) for total in totals]
 
 
@@ -95,7 +97,13 @@ def _wide(total: int) -> bytes:
     return zeros.to_bytes(2) + rest.to_bytes(rest.bit_length() // 8 + 1, signed=True)
 
 
-def widen(totals: Iterable[int | bytes]) -> list[int]:
+def is_wide(totals: Iterable[int | bytes]) -> bool:
+    return bytes in map(type, totals)
+
+
+def widen(totals: list[Any]) -> list[int]:
+    if not is_wide(totals):
+        return totals
     return [
         total
         if isinstance(total, int)

@@ -5,7 +5,6 @@ frees, are one range of the store.
 """
 
 from collections.abc import Iterable
-from dataclasses import dataclass
 from operator import add
 
 import msgspec
@@ -25,8 +24,7 @@ _decode = msgspec.msgpack.decode
 _decode_group = msgspec.msgpack.Decoder(Group).decode
 
 
-@dataclass(slots=True)
-class Delta:
+class Delta(msgspec.Struct, gc=False):
     """A change to a group's totals and multisets."""
 
     totals: list[int]
@@ -42,14 +40,6 @@ class Delta:
 
     def copy(self) -> "Delta":
         return Delta(self.totals, dict(self.values))
-
-
-def accumulate(into: dict[tuple[bytes, int], Delta], at: tuple[bytes, int], delta: Delta) -> None:
-    """Add a delta to a collection, which may keep it and change it."""
-    if at in into:
-        into[at].add(delta)
-    else:
-        into[at] = delta
 
 
 def load_group(stored: bytes) -> Group:
@@ -93,7 +83,9 @@ class Groups:
                     (GROUPS + time_key(end), start) for start, end in self.windows(pane)
                 ]
             for prefix, start in windows:
-                accumulate(by_slot, (prefix + key, start), delta if len(windows) == 1 else delta.copy())
+                own = delta if len(windows) == 1 else delta.copy()
+                if (held := by_slot.setdefault((prefix + key, start), own)) is not own:
+                    held.add(own)
         stored = self._store.get_many([slot for slot, _ in by_slot])
         groups = {
             slot: load_group(found) if (found := stored[slot]) else self.new(start, slot[1:])

@@ -113,12 +113,15 @@ class Folder:
             ):
                 change, value = changes[entry[0]], index + value
                 change[value] = change.get(value, 0) + counts[entry]  # each NaN was an entry of its own
-        keys = self._grouping.by.codec.encode_many([by for by, _ in self._groups])
-        parts = zip(keys, self._groups, zip(*self._totals, strict=True), changes, strict=True)
+        keys = self._grouping.by.codec.encode_many(map(itemgetter(0), self._groups))
+        panes, totals = (
+            map(itemgetter(1), self._groups),
+            map(list, zip(*map(narrow, self._totals), strict=True)),
+        )
+        partials: list[Partial] = list(zip(keys, panes, totals, changes, strict=True))
+        every_count_moved = all(self._totals[0])
         self._reset()
-        return [
-            (key, at[1], narrow(totals), change) for key, at, totals, change in parts if change or any(totals)
-        ]
+        return partials if every_count_moved else [each for each in partials if each[3] or any(each[2])]
 
 
 def _size(partial: Partial) -> int:

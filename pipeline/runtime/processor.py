@@ -40,7 +40,8 @@ from pipeline.transport.membership import Membership
 from pipeline.transport.reader import Reader
 from pipeline.transport.transactions import CommitFailed, Outdated, Position, StateWrites, Transactions
 
-BATCH_RECORDS = 4_000
+BATCH_RECORDS = 8_000
+_BACKLOG_RECORDS = 4_000
 _BACKLOG_INTERVALS = 10
 _MOST_RECORDS = 400_000
 _MOST_BYTES = 64 << 20
@@ -118,7 +119,7 @@ class Processor:
         busy = any(task.busy for _, task in self._running())
         wait = 0.05 if self._backlog else 0.002 if busy else min(max(until_commit, 0.005), 0.1)
         batches = self._reader.read(BATCH_RECORDS, wait)
-        self._backlog = sum(len(batch.messages) for batch in batches) > BATCH_RECORDS // 2
+        self._backlog = sum(len(batch.messages) for batch in batches) >= _BACKLOG_RECORDS
         changelogs = {holding.changelog: holding for holding in self._holdings.values()}
         work: dict[str, list[Batch]] = {}
         for batch in batches:

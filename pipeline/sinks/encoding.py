@@ -6,6 +6,7 @@ A nested value is one JSON document. Inside it, whatever JSON lacks is spelled a
 import math
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import msgspec
@@ -29,7 +30,7 @@ def encode_rows(
     for column in layout.columns:
         name, encode = column.name, codec(column)
         if name in table.type.fields:
-            values = [getattr(row, name) for row in writes.rows]
+            values = list(map(attrgetter(name), writes.rows))
             if column.kind == "json":
                 encode = partial(_encode_nested, table.type.fields[name], encode)
         else:

@@ -80,7 +80,7 @@ class CaughtUp:
             self._report(what, first - left, first)
             if not left and positions.keys() >= ends.keys():
                 return
-            self.cancelled.wait(0.1)
+            self.cancelled.wait(0.1 if left < 50_000 else 0.5)
 
     def _await_redrives(self) -> None:
         def ask() -> set[str]:
