@@ -73,7 +73,7 @@ class Processor:
         self._housekeeping = Housekeeping(site, slot)
         self._holdings: dict[Partition, Holding] = {}
         self._requests = Requests(site.deployment.schemas)
-        self._committed_at = time.monotonic()
+        self._committed_at = self._settled_at = time.monotonic()
         self._records = self._bytes = 0
         self._backlog = False
         self._trouble = ""
@@ -203,14 +203,19 @@ class Processor:
 
     def settle(self) -> None:
         interval = self._site.settings.commit_interval
-        waited = time.monotonic() - self._committed_at
-        due = waited >= (
-            max(interval, min(interval * _BACKLOG_INTERVALS, 1.0)) if self._backlog else interval
-        )
+        if (
+            self._backlog
+        ):  # counted from the last commit's end, so that slow commits cannot crowd out the work
+            due = time.monotonic() - self._settled_at >= max(
+                interval, min(interval * _BACKLOG_INTERVALS, 1.0)
+            )
+        else:
+            due = time.monotonic() - self._committed_at >= interval
         full = self._records >= _MOST_RECORDS or self._bytes >= _MOST_BYTES
         if due or full or any(task.busy for _, task in self._running()):
             self._commit()
             self._housekeeping.run(list(self._holdings.values()))
+            self._settled_at = time.monotonic()
 
     def _commit(self) -> None:
         self._committed_at, self._records, self._bytes = time.monotonic(), 0, 0
