@@ -31,6 +31,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     create_topics: bool = True
     state_dir: Path = Path(".pipeline")
     sink: str | None = None
+    archive_dir: str | None = None
     web_port: int = 6066
     partitions: int = 4
     replication_factor: int | None = None
@@ -197,6 +198,7 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "create_topics": _boolean,
     "state_dir": _path,
     "sink": _url,
+    "archive_dir": lambda value: value if "://" in str(value) else str(_path(value)),
     "web_port": _whole(0, 65535),
     "partitions": _whole(1, 10_000),
     "replication_factor": _whole(1, 32_767),

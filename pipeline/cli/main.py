@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from pipeline.cli import demo, dev, dlq, keyspace, plan, publish, query, run
+from pipeline.cli import archive, backfill, demo, dev, dlq, keyspace, plan, publish, query, repair, run
 from pipeline.errors import PipelineError, StopTimedOut
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -18,6 +18,11 @@ app.command()(publish.publish)
 app.command()(run.run)
 app.command()(query.query)
 app.command()(plan.plan)
+app.command()(backfill.backfill)
+app.command()(repair.verify)
+app.command()(repair.retract)
+app.command()(repair.reset)
+app.add_typer(archive.app, name="archive")
 app.add_typer(dlq.app, name="dlq")
 app.command()(keyspace.capture)
 app.command()(keyspace.mirror)

@@ -22,6 +22,7 @@ _FLAGS = {
     "create_topics": "Whether missing topics are created: true or false.",
     "state_dir": "Where local state and the default sink are kept.",
     "sink": "Where projections go: a sqlite, postgresql or redis URL.",
+    "archive_dir": "Where archives go: a folder, or an address such as s3://bucket/path.",
     "web_port": "The worker's port for health and metrics. 0 turns it off.",
     "partitions": "For the topics that we create.",
     "replication_factor": "For the topics that we create.",

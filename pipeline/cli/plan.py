@@ -1,16 +1,20 @@
 """`pipeline plan`: what a topology is made of, and what to ask a cluster's owner for. It needs no Kafka."""
 
 import json
+import sys
 from typing import Annotated, Any, Literal
 
 import typer
+from msgspec.structs import replace
 
 from pipeline.cli.loading import load_topology
 from pipeline.cli.options import TopologyArgument, with_settings
+from pipeline.errors import BrokerError
 from pipeline.plan.planner import Plan
 from pipeline.settings import Settings
 
 _ACCESS = {"source": ["read"], "output": ["write"], "shuffle": ["read", "write", "delete"]}
+_ACCESS["journal"] = _ACCESS["shuffle"]
 
 
 def _describe(plan: Plan, settings: Settings) -> dict[str, Any]:
@@ -43,9 +47,15 @@ def _describe(plan: Plan, settings: Settings) -> dict[str, Any]:
         "groups": [
             plan.group,
             *(p.group for p in plan.projections.values()),
+            *map(plan.archive_group, plan.archives),
             f"{settings.prefix}pipeline.reader",
         ],
         "transactional_id_prefix": plan.worker_prefix,
+        "backfills": {
+            "control": f"{plan.root}.control",
+            "transactional_id": f"{plan.root}.worker-generations",
+            "prefixes": [f"{plan.root}-g", *(f"{plan.prefix}{output.topic}-g" for output in plan.outputs)],
+        },
     }
 
 
@@ -66,6 +76,26 @@ def _print(found: dict[str, Any], settings: Settings) -> None:
             print("     ", *(f"{key}={value}" for key, value in topic["config"].items()))
     print("\nConsumer groups (read)", *found["groups"], sep="\n  ")
     print(f"\nTransactional ids (write)\n  {found['transactional_id_prefix']}*")
+    backfills = found["backfills"]
+    print("\nBackfills (topics, groups and transactional ids as above, with create and delete)")
+    print(*(f"  {prefix}*" for prefix in backfills["prefixes"]), sep="\n")
+    print(f"  and in every generation, topic {backfills['control']} and id {backfills['transactional_id']}")
+
+
+def _live(plan: Plan, settings: Settings) -> Plan:
+    """A swap changes the names, so Kafka is asked, briefly, once there is any sign of a cluster."""
+    from pipeline.runtime.generations import live_plan
+    from pipeline.transport.cluster import Cluster
+
+    if settings.brokers == Settings().brokers and not (settings.state_dir / plan.root).exists():
+        return plan
+    try:
+        return live_plan(Cluster(replace(settings, connect_timeout=min(settings.connect_timeout, 2))), plan)
+    except BrokerError:
+        print(
+            "Kafka did not say which generation is live, so these are the first one's names.", file=sys.stderr
+        )
+        return plan
 
 
 @with_settings
@@ -75,7 +105,7 @@ def plan(
     format: Annotated[Literal["text", "json"], typer.Option()] = "text",
 ) -> None:
     """Show the stages, and every topic, group and transactional id that they need."""
-    found = _describe(Plan(load_topology(topology), settings.prefix), settings)
+    found = _describe(_live(Plan(load_topology(topology), settings.prefix), settings), settings)
     if format == "json":
         print(json.dumps(found, indent=2))
     else:

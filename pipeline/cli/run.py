@@ -1,6 +1,8 @@
 """`pipeline run`: a worker, or the same steps in process."""
 
 import logging
+import os
+import sys
 from typing import Annotated
 
 import typer
@@ -41,11 +43,17 @@ def run(
         run_in_process(loaded, [(source, file) for source, _, file in pairs], settings)
         return
 
+    from pipeline.worker.succession import Superseded, plan_to_run
     from pipeline.worker.worker import run_worker
 
-    plan = Plan(loaded, settings.prefix)
-    if until_caught_up:
-        with progress() as report:
-            run_worker(plan, settings, report)
-    else:
-        run_worker(plan, settings)
+    plan = plan_to_run(Plan(loaded, settings.prefix), settings)
+    try:
+        if until_caught_up:
+            with progress() as report:
+                run_worker(plan, settings, report)
+        else:
+            run_worker(plan, settings)
+    except Superseded as reason:
+        # The code in memory may be what the swap has replaced, so it is loaded afresh.
+        logging.getLogger(__name__).info("%s Starting again, with the code that is on disk now.", reason)
+        os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])

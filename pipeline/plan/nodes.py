@@ -100,6 +100,18 @@ class ProjectionNode(OutputNode):
     projection: str
     table: str
     sink: SinkChoice
+    history: "ProjectionNode | None" = None  # a second projection, of this one's changes
+    history_of: str | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class ArchiveNode(OutputNode):
+    archive: str
+
+    @property
+    def source(self) -> SourceNode | None:
+        """The source that it follows directly, for which it can stand in."""
+        return self.inputs[0] if isinstance(self.inputs[0], SourceNode) else None
 
 
 @dataclass(frozen=True, eq=False)

@@ -17,10 +17,7 @@ from pipeline.plan.fingerprint import fingerprint
 from pipeline.plan.planner import Plan
 from pipeline.records.types import RecordType
 
-REBUILD = (
-    "To backfill from the sources, raise the topology's version, as in "
-    "Topology({name!r}, version={version}), and give its projections new tables or drop the old ones."
-)
+REBUILD = "Run `pipeline backfill` to rebuild {name!r} from its sources, and add --swap to make that live."
 
 
 class PlanChanged(PipelineError):
@@ -34,7 +31,7 @@ class Outline(msgspec.Struct):
 
 
 def rebuild_advice(plan: Plan) -> str:
-    return REBUILD.format(name=plan.topology.name, version=plan.topology.version + 1)
+    return REBUILD.format(name=plan.topology.name)
 
 
 def _rows(type: RecordType) -> str:
@@ -81,6 +78,8 @@ def _structure(node: nodes.Node, plan: Plan) -> dict[str, Any]:
             facts["kept in order by its input"] = node.shape.order is nodes.Order.SETTLED
             if isinstance(node, nodes.TopicNode):
                 facts["compacted"] = node.compacted
+            if isinstance(node, nodes.ProjectionNode):
+                facts["history"] = node.history is not None
     return facts
 
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from pipeline.errors import DefinitionError, suggest
 from pipeline.plan.nodes import (
     AggregateNode,
+    ArchiveNode,
     JoinNode,
     Node,
     Order,
@@ -58,7 +59,7 @@ class Projection:
 
 
 def _regroups(node: Node) -> bool:
-    if isinstance(node, TopicNode) and node.shape.key is None:
+    if isinstance(node, TopicNode | ArchiveNode) and node.shape.key is None:
         return False
     if isinstance(node, OutputNode):
         return node.shape.key is None or node.shape.order is Order.SCATTERED
@@ -108,6 +109,16 @@ class Plan:
     def outputs(self) -> list[TopicNode]:
         return [node for node in self.nodes if isinstance(node, TopicNode)]
 
+    @property
+    def archives(self) -> list[ArchiveNode]:
+        return [node for node in self.nodes if isinstance(node, ArchiveNode)]
+
+    def journal_of(self, node: ArchiveNode) -> str:
+        return f"{self.name}.{node.archive}.journal"
+
+    def archive_group(self, node: ArchiveNode) -> str:
+        return f"{self.name}.{node.archive}.archive"
+
     def projection(self, name: str) -> Projection:
         if name not in self.projections:
             advice = suggest(name, self.projections)
@@ -140,6 +151,8 @@ class Plan:
         self.projections[node.projection] = Projection(
             node, stage, f"{base}.projection", f"{base}.sink", table
         )
+        if node.history is not None:
+            self._project(node.history, stage)
 
     def _time(self, stage: Stage) -> None:
         """Marks are sent only where something waits on them. A join's progress is that of its left side."""

@@ -13,6 +13,7 @@ from pipeline.operators.windows import Window
 from pipeline.plan import nodes
 from pipeline.plan.graph import Graph, check_name
 from pipeline.plan.nodes import Node, Order, Shape, SinkChoice
+from pipeline.plan.past import archive_node, tables_of, with_history
 from pipeline.plan.shapes import plan_aggregate, plan_join, require_time
 from pipeline.records.types import record_type
 
@@ -199,20 +200,36 @@ class Stream(Generic[T]):
         node = nodes.JoinNode(name, (self._node, peer), shape, joining)
         return Stream(self._graph, self._graph.add(node, _TAKEN.format(name)))
 
-    def materialize(self, name: str, *, sink: SinkChoice = None, table: str | None = None) -> None:
+    def materialize(
+        self, name: str, *, sink: SinkChoice = None, table: str | None = None, history: bool = False
+    ) -> None:
         """Keep the stream's current rows in a database table, called `table` or else `name`.
 
         `sink` is a URL, or a function that returns a `Sink`. By default it is the worker's `sink` setting.
+        With `history`, every change is kept too, in a second table whose name ends in `_history`.
         """
         check_name(name, "a projection")
         if not (sink is None or isinstance(sink, str) or callable(sink)):
             raise DefinitionError(f"The sink of {name!r} must be a URL, or a function that returns a Sink.")
-        table = table or name
+        node = nodes.ProjectionNode(
+            f"projection.{name}", (self._node,), self._shape, name, table or name, sink
+        )
+        node = with_history(self._graph, node) if history else node
         for other in self._graph.of(nodes.ProjectionNode):
-            if other.projection != name and (other.sink, other.table.lower()) == (sink, table.lower()):
-                raise DefinitionError(f"{other.projection!r} and {name!r} would share the table {table!r}.")
-        node = nodes.ProjectionNode(f"projection.{name}", (self._node,), self._shape, name, table, sink)
+            shared = tables_of(other) & tables_of(node)
+            if shared and other.projection != name and other.sink == sink:
+                raise DefinitionError(
+                    f"{other.projection!r} and {name!r} would share the table {min(shared)!r}."
+                )
         self._graph.add(node, f"a projection named {name!r}. Give each its own name.")
+
+    def archive(self, name: str) -> None:
+        """Keep every change in Parquet files, under the worker's `archive_dir`.
+
+        Called on a source itself, it also lets a backfill replay what the topic no longer holds.
+        """
+        node = archive_node(check_name(name, "an archive"), self._node)
+        self._graph.add(node, f"an archive named {name!r}. Give each its own name.")
 
     def to_topic(self, topic: str, *, compacted: bool = False) -> None:
         """Publish the stream's changes. With `compacted`, the latest row a key, and null once it is gone."""

@@ -23,7 +23,7 @@ from pipeline.transport.schemas import TopicSchemas, schemas_topic
 
 FORMAT = 1
 PLAN_KEY = b"plan"
-_BOUND = ("source", "shuffle", "state", "projection")  # the topics whose contents state depends on
+_BOUND = ("source", "shuffle", "state", "projection", "journal")  # the topics that state depends on
 
 _log = logging.getLogger(__name__)
 
@@ -123,7 +123,7 @@ def _check_config(need: Need, config: dict[str, str]) -> None:
     wanted, policy = need.config.get("cleanup.policy"), config.get("cleanup.policy")
     if wanted is not None and policy != wanted and (need.role in _BOUND or wanted == "delete"):
         raise BrokerError(f"Topic {need.name} has cleanup.policy={policy}, and must have {wanted}.")
-    if need.role == "shuffle" and config.get("retention.ms") != "-1":
+    if need.role in ("shuffle", "journal") and config.get("retention.ms") != "-1":
         _log.warning("Topic %s may expire before it is read. Give it retention.ms=-1.", need.name)
     if need.role == "output" and wanted is None and "compact" in (policy or ""):
         raise BrokerError(f"Topic {need.name} is compacted, which would lose changes. Use `compacted=True`.")
@@ -143,7 +143,9 @@ def _start(cluster: Cluster, source: SourceNode, topic: TopicInfo) -> list[int]:
     return [offsets[partition] for partition in partitions]
 
 
-def deploy(plan: Plan, settings: Settings) -> Site:
+def deploy(
+    plan: Plan, settings: Settings, first_starts: dict[str, list[int]] | None = None, *, store: bool = True
+) -> Site:
     cluster, wanted = Cluster(settings), needs(plan)
     before = read_plan(cluster, plan)
     if before is not None:
@@ -163,12 +165,12 @@ def deploy(plan: Plan, settings: Settings) -> Site:
     }
     for type in (*published_types(plan), *(node.type for node in sources.values() if not node.external)):
         schemas.register(type.name, type.version, type.schema)
-    known = before.starts if before else {}
+    known = before.starts if before else first_starts or {}
     starts = {name: known.get(name) or _start(cluster, node, topics[name]) for name, node in sources.items()}
     stored = StoredPlan(
         FORMAT, outline(plan), {n.name: topics[n.name] for n in wanted if n.role in _BOUND}, starts
     )
-    if stored != before:
+    if store and stored != before:
         cluster.append(plan.control, PLAN_KEY, msgspec.json.encode(stored), partition=0)
 
     partitions = {name: topic.partitions for name, topic in topics.items()}

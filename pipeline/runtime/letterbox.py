@@ -12,6 +12,7 @@ from pipeline.operators.letters import DeadLetter, Late
 from pipeline.plan.planner import Plan
 from pipeline.runtime.deploy import StoredPlan, read_plan
 from pipeline.runtime.engine import wall_clock
+from pipeline.runtime.generations import live_plan
 from pipeline.runtime.reports import Reports, decode_reports
 from pipeline.runtime.wiring import Deployment
 from pipeline.settings import Settings
@@ -29,7 +30,8 @@ def _place(letter: DeadLetter) -> tuple[str, int, int, int, str]:
 
 class Letterbox:
     def __init__(self, plan: Plan, settings: Settings) -> None:
-        self.plan, self.settings, self.cluster = plan, settings, Cluster(settings)
+        self.settings, self.cluster = settings, Cluster(settings)
+        self.plan = plan = live_plan(self.cluster, plan)
         if (stored := read_plan(self.cluster, plan)) is None:
             raise PipelineError(
                 f"{plan.name} has never run on {settings.brokers}. Check --brokers and --prefix."

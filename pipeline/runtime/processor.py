@@ -57,7 +57,7 @@ _log = logging.getLogger(__name__)
 
 
 class Processor:
-    def __init__(self, site: Site, slot: Slot, metrics: Metrics) -> None:
+    def __init__(self, site: Site, slot: Slot, metrics: Metrics, reader: Reader | None = None) -> None:
         self._site, self._slot, self._metrics = site, slot, metrics
         plan, settings = site.plan, site.settings
         self.name, self.agents = "stream", list(plan.stages)
@@ -65,7 +65,7 @@ class Processor:
         # A seat that is taken over keeps its old assignment, so a change of topics must be a new seat.
         seat = f"{slot.id}-{fingerprint(sorted(self._stages))[:6]}"
         self._membership = Membership(settings, plan.group, self._stages, seat)
-        self._reader = Reader(settings, plan.group)
+        self._reader = reader or Reader(settings, plan.group)
         written = [need.name for need in needs(plan) if need.role != "source"]
         batch_bytes = min(1_000_000, *(site.deployment.max_bytes[topic] for topic in written))
         self._transactions = Transactions(settings, plan.worker_prefix + slot.id, written, batch_bytes)

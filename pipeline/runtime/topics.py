@@ -55,6 +55,7 @@ def needs(plan: Plan) -> list[Need]:
     ]
     return [
         *found,
+        *(Need(plan.journal_of(node), "journal", _KEPT | _INTERNAL, 1) for node in plan.archives),
         Need(plan.control, "control", _COMPACTED | _INTERNAL, 1),
         Need(plan.dead_letters, "dead letters", _COMPACTED | _INTERNAL, 1),
         Need(plan.late, "late", _KEPT | _INTERNAL, 1),

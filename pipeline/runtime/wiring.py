@@ -8,6 +8,7 @@ from pipeline.operators.context import Context
 from pipeline.operators.inbox import Inbox, Upstream
 from pipeline.operators.intake import Intake, Reading
 from pipeline.operators.join import Join
+from pipeline.operators.journal import History, Journal
 from pipeline.operators.lateness import LimitLateness
 from pipeline.operators.partials import PartialSender
 from pipeline.operators.projection import KeyedProjection, KeylessProjection
@@ -118,7 +119,14 @@ class Wiring:
                 writer = KeyedTopic(node.name, context, type, topic, node.compacted)
             else:
                 writer = KeylessTopic(node.name, context, type, topic)
+        elif isinstance(node, nodes.ArchiveNode):
+            source, name = node.source, self._plan.journal_of(node)
+            ids = source is not None and source.dedupe is not None
+            writer = Journal(node.name, context, type, key, name, source is not None, ids)
         else:
+            if isinstance(node, nodes.ProjectionNode) and (past := node.history):
+                name, into = self._plan.projections[past.projection].topic, past.shape.type
+                self._add(History(past.name, context, type, key, node.shape.time, into, name), inputs, type)
             [name] = (each.topic for each in self._plan.projections.values() if each.node is node)
             if key:
                 writer = KeyedProjection(node.name, context, type, key, name)

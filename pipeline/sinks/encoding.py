@@ -32,7 +32,7 @@ def encode_rows(
         if name in table.type.fields:
             values = list(map(attrgetter(name), writes.rows))
             if column.kind == "json":
-                encode = partial(_encode_nested, table.type.fields[name], encode)
+                encode = partial(encode_nested, table.type.fields[name], encode)
         else:
             values = list(writes.keys) if name == HIDDEN_KEY else [None] * len(writes.rows)
         for index, value in enumerate(values):
@@ -84,7 +84,7 @@ def row_reader(table: Table, layout: Layout, codec: Codec) -> Callable[[Sequence
     return read
 
 
-def _encode_nested(field: FieldType, encode: Convert, value: Any) -> Any:
+def encode_nested(field: FieldType, encode: Convert, value: Any) -> Any:
     return encode(_to_json(field, value))
 
 

@@ -17,6 +17,7 @@ from pipeline.operators.letters import DeadLetter, row_json, safe_text
 from pipeline.plan.planner import Projection
 from pipeline.runtime.deploy import Site, StoredPlan
 from pipeline.runtime.engine import wall_clock
+from pipeline.runtime.generations import read_generations
 from pipeline.runtime.reports import Reports
 from pipeline.runtime.slots import Slot
 from pipeline.sinks.contract import (
@@ -108,6 +109,9 @@ class Feed:
         except ForeignTable:
             if not is_private(self._projection, self._site.settings):
                 raise
+            plan, generations = self._site.plan, read_generations(self._site.cluster, self._site.plan)
+            if not (plan.backfilling or generations.admits(plan)):
+                raise  # the table is now its successor's
             return self._rebuild("in the state folder was filled by another run")
         oldest = wall_clock() - self._site.safe_for[self._projection.topic]
         if any(position.fresh_at < oldest for position in stored.values()):

@@ -24,12 +24,12 @@ from pipeline.sinks.sql import (
     TABLES,
     BadContent,
     Found,
-    SqlSink,
     Values,
     on_conflict,
     quote,
     quote_all,
 )
+from pipeline.sinks.swapping import SwappingSink
 from pipeline.sinks.values import Convert, to_text, unicode_text
 
 _TYPES = {
@@ -52,7 +52,9 @@ _PAGE = 2_000
 _MOST_BYTES = 64 * 2**20
 
 
-class PostgresSink(SqlSink):
+class PostgresSink(SwappingSink):
+    _UNEQUAL = "IS DISTINCT FROM"
+
     def __init__(self, url: str, timeout: float) -> None:
         self._url = url
         self._timeout = timeout
@@ -180,6 +182,22 @@ class PostgresSink(SqlSink):
     def _empty(self, name: str, layout: Layout, old_mark: str, mark: str) -> None:
         self._run(f"TRUNCATE {self._path(name)}")
         self._run(f"ALTER TABLE {self._path(name)} RENAME CONSTRAINT {quote(old_mark)} TO {quote(mark)}")
+
+    def _remark(self, name: str, layout: Layout, old_mark: str, mark: str) -> None:
+        # This renames the constraint too, and unlike ALTER TABLE it holds no reader up.
+        self._run(f"ALTER INDEX {self._beside(name, old_mark)} RENAME TO {quote(mark)}")
+
+    def _ask(self, query: str) -> list[Any]:
+        return self._link.ask(query)
+
+    def _await_turn(self, name: str) -> None:
+        self._take_turn(self._path(name))
+
+    def _take_time(self) -> None:
+        self._link.take_time()
+
+    def _forget_seal(self, name: str) -> None:
+        self._run(f"DELETE FROM {self._beside(name, TABLES)} WHERE name = {self._entry(name)}")
 
     def _forget_positions(self, name: str) -> None:
         self._run(f"DELETE FROM {self._beside(name, POSITIONS)} WHERE name = {self._entry(name)}")

@@ -102,6 +102,14 @@ class Link:
             pass
         return cursor.fetchall() if cursor.description else []
 
+    def take_time(self) -> None:
+        """Let this transaction's statements run for as long as they need, unless they wait for a lock."""
+        assert self._connection is not None, "only used inside a transaction"
+        self._connection.patience = math.inf
+        self.later(
+            f"SET LOCAL statement_timeout = 0; SET LOCAL lock_timeout = {math.ceil(self._timeout * 1000)}"
+        )
+
     def literal(self, text: str) -> str:
         return sql.Literal(text).as_string(self._connection)
 
@@ -122,6 +130,8 @@ class Link:
             raise SinkError(f"{self.where} has the encoding {encoding}. Use a database created with UTF8.")
 
     def _begin(self, write: bool) -> None:
+        assert self._connection is not None
+        self._connection.patience = 2 * self._timeout
         millis = math.ceil(self._timeout * 1000)
         settings = {
             "statement_timeout": millis,

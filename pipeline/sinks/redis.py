@@ -6,7 +6,7 @@ change is one script, so a client that freezes holds nothing.
 
 import re
 import secrets
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -109,6 +109,15 @@ class RedisSink(Sink):
         with self._translated(table):
             while not self._reset(table, self._find_ours(table), layout):
                 pass
+
+    def drop(self, table: Table, ours: Callable[[str], bool]) -> None:
+        """Remove the table, if `ours` accepts its owner."""
+        with self._translated(table):
+            owner = self._find_ours(table).about.get("owner")
+            if owner is not None and not ours(owner):
+                raise verdicts.other_owner(table, self._where, owner)
+            self.clear(table)
+            self._client.delete(*_own_keys(table))
 
     def positions(self, table: Table) -> dict[int, Position]:
         Layout.of(table)

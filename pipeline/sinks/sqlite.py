@@ -25,12 +25,12 @@ from pipeline.sinks.sql import (
     TABLES,
     BadContent,
     Found,
-    SqlSink,
     Values,
     on_conflict,
     quote,
     quote_all,
 )
+from pipeline.sinks.swapping import SwappingSink
 from pipeline.sinks.values import Convert, from_text, int64, to_text
 
 _TYPES = {"bool": "BOOLEAN", "int": "INTEGER", "float": "REAL", "bytes": "BLOB"}
@@ -61,7 +61,9 @@ SELECT EXISTS (SELECT 1 FROM sqlite_master WHERE name = :name COLLATE NOCASE AND
 """
 
 
-class SqliteSink(SqlSink):
+class SqliteSink(SwappingSink):
+    _UNEQUAL = "IS NOT"
+
     def __init__(self, path: Path, timeout: float) -> None:
         super().__init__(str(path))
         self._file = path
@@ -228,9 +230,24 @@ class SqliteSink(SqlSink):
         self._run(f"CREATE INDEX {quote(mark)} ON {quote(name)} ({quote(layout.key[0])}) WHERE 0")
 
     def _empty(self, name: str, layout: Layout, old_mark: str, mark: str) -> None:
-        self._run(f"DROP INDEX {quote(old_mark)}")
         self._run(f"DELETE FROM {quote(name)}")
+        self._remark(name, layout, old_mark, mark)
+
+    def _remark(self, name: str, layout: Layout, old_mark: str, mark: str) -> None:
+        self._run(f"DROP INDEX {quote(old_mark)}")
         self._mark(name, layout, mark)
+
+    def _ask(self, query: str) -> list[Any]:
+        return self._db.execute(query).fetchall()
+
+    def _await_turn(self, name: str) -> None:
+        """A writer has the whole file."""
+
+    def _take_time(self) -> None:
+        """Only waits for locks are limited."""
+
+    def _forget_seal(self, name: str) -> None:
+        self._db.execute(f"DELETE FROM {TABLES} WHERE name = ?", (name,))
 
     def _add_columns(self, name: str, found: Found, layout: Layout) -> None:
         _refuse_same_but_for_case(name, [*found.columns, *layout.by_name])

@@ -189,6 +189,41 @@ class Cluster:
 
         return self._retry(f"describe group {group}", attempt)
 
+    def topics(self) -> list[str]:
+        """All that these credentials may describe."""
+        return self._retry(
+            "list the topics", lambda timeout: list(self._admin.list_topics(timeout=timeout).topics)
+        )
+
+    def groups(self) -> list[str]:
+        def attempt(timeout: float) -> list[str]:
+            found = self._result(self._admin.list_consumer_groups(request_timeout=timeout))
+            if found.errors:
+                raise KafkaException(found.errors[0])
+            return [group.group_id for group in found.valid]
+
+        return self._retry("list the groups", attempt)
+
+    def delete_topics(self, names: list[str]) -> None:
+        """Returns once they are gone."""
+
+        def attempt(timeout: float) -> None:
+            for answer in self._admin.delete_topics(names, request_timeout=timeout).values():
+                self._result(answer, unless=KafkaError.UNKNOWN_TOPIC_OR_PART)
+            if self.describe(names):
+                raise KafkaException(KafkaError(KafkaError.REQUEST_TIMED_OUT))
+
+        if names:
+            self._retry(f"delete {_list(names)}", attempt)
+
+    def delete_groups(self, names: list[str]) -> None:
+        def attempt(timeout: float) -> None:
+            for answer in self._admin.delete_consumer_groups(names, request_timeout=timeout).values():
+                self._result(answer, unless=KafkaError.GROUP_ID_NOT_FOUND)
+
+        if names:
+            self._retry(f"delete the groups {', '.join(names)}", attempt)
+
     def purge(self, before: Mapping[Partition, int]) -> None:
         """Deletes the records below the given offsets."""
 

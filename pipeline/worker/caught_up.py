@@ -12,6 +12,7 @@ from functools import partial
 from typing import TypeVar
 
 from pipeline.errors import BrokerError, PipelineError
+from pipeline.plan.nodes import ArchiveNode
 from pipeline.plan.planner import Projection
 from pipeline.runtime.deploy import Site
 from pipeline.runtime.requests import queued
@@ -33,14 +34,25 @@ class _Cancelled(Exception):
 
 
 class CaughtUp:
-    """`check` is called while waiting, and raises if there is no point in going on."""
+    """`check` is called while waiting, and raises if there is no point in going on.
 
-    def __init__(self, site: Site, report: Report, check: Callable[[], None]) -> None:
+    `cut` gives the offsets at which the sources end, if not where they end now.
+    """
+
+    def __init__(
+        self,
+        site: Site,
+        report: Report,
+        check: Callable[[], None],
+        cut: Mapping[Partition, int] | None = None,
+    ) -> None:
         self._site, self._report, self._check = site, report, check
         self.cancelled = threading.Event()
         stages = site.plan.stages.values()
         self._topics = [stage.topic for stage in stages]
         self._ends = {stage.topic: self._note_ends(stage.topic) for stage in stages if stage.is_source}
+        for partition, end in (cut or {}).items():
+            self._ends[partition[0]][partition] = end
         # A halt that an earlier run left behind is tried again by this one. It counts only once a live worker
         # has reported it anew.
         self._inherited = self._patiently(lambda: site.cluster.committed(site.plan.group))
@@ -102,7 +114,12 @@ class CaughtUp:
                 lambda: {(topic, number): at.offset for number, at in sink.positions(table).items()},
             )
 
-    def wait(self) -> bool:
+    def _await_archive(self, node: ArchiveNode) -> None:
+        ends = self._note_ends(self._site.plan.journal_of(node))
+        committed = partial(self._site.cluster.committed, self._site.plan.archive_group(node))
+        self._await(node.name, ends, lambda: {at: offset for at, (offset, _) in committed().items()})
+
+    def wait(self, *, only_tables: bool = False) -> bool:
         """Returns False if it was cancelled."""
         try:
             self._await_redrives()
@@ -111,6 +128,10 @@ class CaughtUp:
                 self._await(stage.name, ends, partial(self._stage_positions, ends))
             for projection in self._site.plan.projections.values():
                 self._await_projection(projection)
+            if only_tables:
+                return True
+            for node in self._site.plan.archives:
+                self._await_archive(node)
         except _Cancelled:
             return False
         return True

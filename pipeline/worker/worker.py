@@ -6,7 +6,8 @@ import signal
 import socket
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
@@ -14,14 +15,17 @@ from pipeline.errors import PipelineError
 from pipeline.metrics import Metrics
 from pipeline.plan.planner import Plan
 from pipeline.records import native
-from pipeline.runtime.deploy import deploy
+from pipeline.runtime.deploy import Site, deploy
 from pipeline.runtime.engine import Engine
+from pipeline.runtime.gate import Gate
 from pipeline.runtime.host import Host, Page
 from pipeline.runtime.processor import Processor
 from pipeline.runtime.slots import Slot
 from pipeline.settings import Settings
 from pipeline.sinks.feed import Feed
+from pipeline.transport.cluster import Partition
 from pipeline.worker.caught_up import CaughtUp, Report
+from pipeline.worker.succession import Succession
 
 _TEXT = "text/plain; charset=utf-8"
 _STOPPED_EARLY = "Stopped before it had caught up. Nothing is lost: run it again to go on."
@@ -53,8 +57,26 @@ def _pages(engines: Sequence[Engine], metrics: Metrics) -> dict[str, Callable[[]
     }
 
 
-def run_worker(plan: Plan, settings: Settings, until_caught_up: Report | None = None) -> None:
-    """Blocks until a signal or, given a function to report progress to, until the worker has caught up."""
+def _archive_writers(site: Site, slot: Slot, metrics: Metrics, eager: Callable[[], bool]) -> list[Any]:
+    if not site.plan.archives:
+        return []
+    from pipeline.archive.writer import ArchiveWriter
+
+    return [ArchiveWriter(site, slot, metrics, node, eager) for node in site.plan.archives]
+
+
+def run_worker(
+    plan: Plan,
+    settings: Settings,
+    until_caught_up: Report | None = None,
+    *,
+    gate: Callable[[Site], Gate] = Gate,
+    cut: Mapping[Partition, int] | None = None,
+) -> None:
+    """Blocks until a signal or, given a function to report progress to, until the worker has caught up.
+
+    Raises Superseded when a swap ends this generation. The run that finishes a swap ends at its `cut`.
+    """
     if not native.AVAILABLE:
         _log.warning("The compiled codec is missing, so this runs on fastavro, several times slower.")
     # Until the host takes the signals over, there is nothing to drain.
@@ -62,15 +84,17 @@ def run_worker(plan: Plan, settings: Settings, until_caught_up: Report | None = 
     site = deploy(plan, settings)
     slot, metrics = Slot(settings.state_dir / plan.name), Metrics()
     feeds = [Feed(site, slot, metrics, projection) for projection in plan.projections.values()]
-    processor = Processor(site, slot, metrics)
-    engines: list[Engine] = [processor, *feeds]
+    reader = gate(site)
+    archives = _archive_writers(site, slot, metrics, lambda: bool(until_caught_up) or reader.is_shut)
+    processor = Processor(site, slot, metrics, reader)
+    engines: list[Engine] = [processor, *feeds, *archives]
     port = settings.web_port and _free_port(settings.web_port)
     host = Host(plan.name, slot.path, engines, port, _pages(engines, metrics))
     web = f", metrics at http://127.0.0.1:{port}/metrics" if port else ""
     _log.info("Running %s on %s, state in %s%s", plan.name, settings.brokers, slot.path, web)
 
     def check() -> None:
-        for error in (processor.first_halt(), *(feed.needs_a_person for feed in feeds)):
+        for error in (processor.first_halt(), *(feed.needs_a_person for feed in (*feeds, *archives))):
             if error is not None:
                 raise error
 
@@ -84,10 +108,13 @@ def run_worker(plan: Plan, settings: Settings, until_caught_up: Report | None = 
             host.stop(error)
 
     done = threading.Event()
-    caught_up = CaughtUp(site, until_caught_up, check) if until_caught_up else None
+    caught_up = CaughtUp(site, until_caught_up, check, cut) if until_caught_up else None
     watcher = threading.Thread(target=watch, args=[caught_up], daemon=True)
     if caught_up:
         watcher.start()
+    succession = Succession(site, reader, host.stop)
+    if cut is None:
+        succession.start()
     # A batch makes thousands of short-lived objects and no cycles, so frequent collection would only cost
     # time.
     gc.freeze()
@@ -95,6 +122,8 @@ def run_worker(plan: Plan, settings: Settings, until_caught_up: Report | None = 
     try:
         host.run()
     finally:
+        succession.cancel()
+        slot.release()
         if caught_up:
             caught_up.cancelled.set()
             watcher.join(1)

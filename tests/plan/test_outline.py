@@ -36,7 +36,7 @@ def running(topology):
 )
 def test_a_change_that_state_cannot_follow_is_refused_and_the_old_topology_runs_on(change, told):
     driver = running(deploy())
-    with pytest.raises(PlanChanged, match=rf"(?s){told}.*backfill.*version=2"):
+    with pytest.raises(PlanChanged, match=rf"(?s){told}.*pipeline backfill"):
         driver.redeploy(deploy(**change))
     assert column(driver, "n") == [5]
 

@@ -1,0 +1,62 @@
+"""The nodes that keep a stream's past: an archive, and a projection's history."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from pipeline.errors import DefinitionError
+from pipeline.operators.journal import HISTORY_FIELDS, HISTORY_KEY, history_type
+from pipeline.operators.partials import EventTime
+from pipeline.plan.graph import Graph
+from pipeline.plan.nodes import ArchiveNode, Node, Order, ProjectionNode, Shape, SourceNode
+
+_ARCHIVE_COLUMNS = (
+    "offset",
+    "op",
+    "system_time",
+    "event_time",
+    "_partition",
+    "_offset",
+    "_log_time",
+    "_id",
+    "_packed",
+)
+
+
+def _refuse_clash(what: str, fields: Iterable[str], taken: Iterable[str]) -> None:
+    if clash := set(map(str.lower, fields)).intersection(taken):
+        raise DefinitionError(
+            f"{what} has a column {min(clash)!r} of its own, and the rows have such a field. Rename it "
+            "with `map(..., into=)`."
+        )
+
+
+def archive_node(name: str, input: Node) -> ArchiveNode:
+    shape = input.shape
+    shared = "event_time" if shape.time == EventTime("event_time") else None
+    _refuse_clash(
+        f"Archive {name!r}", (field for field in shape.type.fields if field != shared), _ARCHIVE_COLUMNS
+    )
+    # A source's changes are taken where they are made, record by record, so that they can be replayed.
+    shape = replace(shape, key=None) if isinstance(input, SourceNode) else shape
+    return ArchiveNode(f"archive.{name}", (input,), shape, name)
+
+
+def with_history(graph: Graph, node: ProjectionNode) -> ProjectionNode:
+    name = node.projection
+    _refuse_clash(f"The history of {name!r}", node.shape.type.fields, HISTORY_FIELDS)
+    type = history_type(graph.type_name(f"{name}_history"), node.shape.type)
+    shape = Shape(type, None, HISTORY_KEY, Order.SETTLED, clocked=False, limited=False)
+    history = ProjectionNode(
+        f"{node.name}/history",
+        node.inputs,
+        shape,
+        f"{name}.history",
+        f"{node.table}_history",
+        node.sink,
+        history_of=name,
+    )
+    return replace(node, history=history)
+
+
+def tables_of(node: ProjectionNode) -> set[str]:
+    return {each.table.lower() for each in (node, node.history) if each}

@@ -1,0 +1,1 @@
+"""Repairing history: backfills and swaps, rollback, reset, verification, and looking at the past."""

@@ -1,0 +1,297 @@
+"""A backfill: the ordinary worker, on the plan of a new generation. A swap goes in this order:
+
+1. The backfill has caught up, and the live generation has read at least as far.
+2. The record of generations says that a swap has begun. All workers finish what they have read, and stop.
+3. The backfill reads on, exactly to where the live generation stopped.
+4. In each database, one transaction moves the shadow tables' rows, positions and owner to the live tables.
+5. The record names the new generation as live, and its workers go on from that cut.
+
+Every step can be done again, so a swap that is cut short is finished by running it once more.
+"""
+
+import logging
+import signal
+import time
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace as altered
+from datetime import datetime
+from functools import partial
+
+from msgspec.structs import replace
+
+from pipeline.plan.outline import outline
+from pipeline.plan.planner import Plan, Projection
+from pipeline.replay.origins import ArchiveGate, choose_starts
+from pipeline.replay.removal import Belongings, belongings, groups_of, remove
+from pipeline.replay.tables import databases, ownership
+from pipeline.runtime.deploy import Site, deploy, read_plan
+from pipeline.runtime.generations import (
+    Candidate,
+    Generations,
+    ReplayError,
+    change_generations,
+    code_of,
+    read_generations,
+    record_topic,
+)
+from pipeline.runtime.topics import needs
+from pipeline.settings import Settings
+from pipeline.sinks.contract import ForeignTable
+from pipeline.sinks.feed import deployed_table
+from pipeline.sinks.shadows import Difference
+from pipeline.sinks.swapping import Swap
+from pipeline.sinks.tables import table_of
+from pipeline.transport.cluster import Cluster, Partition, TopicSpec
+from pipeline.worker.caught_up import Report
+from pipeline.worker.succession import DRAIN_SECONDS, Superseded
+from pipeline.worker.worker import run_worker
+
+_LEAVE_SECONDS = 4 * DRAIN_SECONDS
+_log = logging.getLogger(__name__)
+
+
+def _wait(condition: Callable[[], bool], seconds: float) -> bool:
+    deadline = time.monotonic() + seconds
+    while not (met := condition()) and time.monotonic() < deadline:
+        time.sleep(0.2)
+    return met
+
+
+class Backfill:
+    """Call `begin` or `restore`, then `run`, and then `differences` and `swap`."""
+
+    site: Site
+
+    def __init__(self, plan: Plan, settings: Settings) -> None:
+        self._plan, self._settings, self._cluster = plan, settings, Cluster(settings)
+        self._code = code_of(outline(plan))
+        self.generations = read_generations(self._cluster, plan)
+
+    @property
+    def live(self) -> Plan:
+        return self._plan.of_generation(self.generations.live)
+
+    @property
+    def of_other_code(self) -> bool:
+        """Whether a backfill is under way that this code did not begin."""
+        return self.generations.candidate is not None and self.generations.candidate.code != self._code
+
+    def _change(self, change: Callable[[Generations], Generations]) -> None:
+        self.generations = change_generations(self._cluster, self._plan, change)
+
+    def begin(self, since: datetime | None = None, *, partial: bool = False) -> None:
+        """Join the backfill that is under way, or else start a new generation."""
+        if self.generations.candidate is None:
+            self._check_tables()
+            starts, archives = choose_starts(self._cluster, self.live, since, partial)
+            self._propose(Candidate(self.generations.latest + 1, self._code, starts, archives))
+        elif since is not None:
+            _log.warning("The backfill under way keeps the start that it was given. To change it, --drop it.")
+        self._deploy()
+
+    def restore(self) -> None:
+        """Make the previous generation the candidate. It goes on from where it was stopped."""
+        found = self.generations
+        if not found.retired:
+            raise ReplayError(f"{self._plan.root} has no previous generation to restore.")
+        previous = self._plan.of_generation(found.retired[-1])
+        stored = read_plan(self._cluster, previous)
+        if stored is None or code_of(stored.outline) != self._code:
+            raise ReplayError(
+                f"Generation {previous.generation} was not made by this code. Run --restore from the code "
+                "that it last ran, on the same version of Python."
+            )
+        if found.candidate and found.candidate.number != previous.generation:
+            raise ReplayError(f"Generation {found.candidate.number} is being backfilled. First --drop it.")
+        self._check_tables()
+        self._propose(Candidate(previous.generation, self._code))
+        self._deploy()
+
+    def _check_tables(self) -> None:
+        with databases(self._plan, self._settings) as found:
+            for sink, projections in found:
+                for each in projections:
+                    sink.check_ours(table_of(each, each.topic), ownership(self._plan, each, self._settings))
+
+    def _propose(self, candidate: Candidate) -> None:
+        first = self._plan.of_generation(1)
+        [control] = (need for need in needs(first) if need.name == record_topic(first))
+        self._cluster.ensure([TopicSpec(control.name, 1, control.config)])
+        seen = self.generations
+
+        def propose(now: Generations) -> Generations:
+            if now.candidate is None and now != seen:
+                raise ReplayError("Another backfill has ended meanwhile. Run this one again.")
+            return (
+                now
+                if now.candidate
+                else replace(now, candidate=candidate, latest=max(now.latest, candidate.number))
+            )
+
+        self._change(propose)
+
+    @property
+    def _candidate(self) -> Candidate:
+        if self.generations.candidate is None:
+            raise ReplayError(f"The backfill of {self._plan.root} has been swapped in or dropped meanwhile.")
+        return self.generations.candidate
+
+    def _deploy(self) -> None:
+        if self.of_other_code:
+            raise ReplayError(
+                f"Generation {self._candidate.number} was begun by other code. Go on with that code, or "
+                "discard it with `pipeline backfill --drop`."
+            )
+        plan = self._plan.of_generation(self._candidate.number, backfilling=True)
+        self.site = deploy(plan, self._settings, self._candidate.starts)
+
+    def run(self, report: Report | None, rate: int | None = None) -> bool:
+        """Work until caught up, or with no `report`, until stopped. Returns whether it has caught up."""
+        if self._candidate.swapping:
+            return True
+        gate = partial(ArchiveGate, archives=self._candidate.archives, rate=rate)
+        try:
+            self._work(report, gate)
+        except Superseded:
+            _log.info("Another process is swapping this backfill in, or has dropped it")
+            return False
+        return report is not None
+
+    def _work(
+        self,
+        report: Report | None,
+        gate: Callable[[Site], ArchiveGate],
+        cut: Mapping[Partition, int] | None = None,
+    ) -> None:
+        handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+        try:
+            run_worker(self.site.plan, self._settings, report, gate=gate, cut=cut)
+        finally:  # The worker's handlers would swallow a Ctrl-C at the question that follows.
+            for number, handler in handlers.items():
+                signal.signal(number, handler)
+
+    def differences(self, samples: int) -> Iterator[tuple[Projection, Difference]]:
+        with databases(self.site.plan, self._settings) as found:
+            for sink, projections in found:
+                for each in projections:
+                    if each.node.history_of is None:
+                        swap = self._swap_of(each)
+                        yield each, sink.difference(swap.live, swap.shadow, samples)
+
+    def _swap_of(self, projection: Projection) -> Swap:
+        shadow = deployed_table(self.site, projection)
+        ends = self._cluster.offsets(self.site.partitions(projection.topic), "stable")
+        return Swap(
+            altered(shadow, name=projection.node.table),
+            shadow,
+            ownership(self._plan, projection, self._settings),
+            {number: end for (_, number), end in ends.items()},
+        )
+
+    def _positions(self, plan: Plan) -> dict[Partition, int]:
+        committed = self._cluster.committed(plan.group)
+        return {
+            partition: committed.get(partition, (0, ""))[0]
+            for topic in self.site.stored.starts
+            for partition in self.site.partitions(topic)
+        }
+
+    def _lead(self, old: Plan) -> int:
+        """How many offsets the backfill has read that the old generation has not."""
+        theirs, stored = self._positions(old), read_plan(self._cluster, old)
+        ours = self._positions(self.site.plan).items()
+        return sum(max(n - theirs[at], 0) for at, n in ours if stored and at[0] in stored.starts)
+
+    def swap(self, report: Report) -> None:
+        new, old = self.site.plan, self.live
+        with databases(new, self._settings) as found:
+            if not self._candidate.swapping:
+                for sink, projections in found:
+                    sink.rehearse([self._swap_of(each) for each in projections])
+                _wait(lambda: not self._cluster.members(old.group) or not self._lead(old), DRAIN_SECONDS)
+                self._change(partial(_begin_swap, new.generation))
+            self._await_workers(old, new)
+            if lead := self._lead(old):
+                _log.warning(
+                    "Generation %d never read the last %d offsets of input. They are in the tables, but any "
+                    "commands for them have not been sent, and will not be.",
+                    *(old.generation, lead),
+                )
+            swaps = [(sink, [self._swap_of(each) for each in projections]) for sink, projections in found]
+            ours = self._positions(new)
+            self._finish({at: max(n, ours[at]) for at, n in self._positions(old).items()}, report)
+            for sink, tables in swaps:
+                sink.swap(tables)
+        stored = read_plan(self._cluster, old)
+        self._change(partial(_end_swap, new.generation, code_of(stored.outline) if stored else None))
+
+    def _await_workers(self, *plans: Plan) -> None:
+        groups = [group for plan in plans for group in groups_of(self._cluster, plan)]
+        _log.info("Waiting for the workers of %s to stop", " and ".join(plan.name for plan in plans))
+        if not _wait(lambda: not any(map(self._cluster.members, groups)), _LEAVE_SECONDS):
+            raise ReplayError(
+                f"Workers are still in the group {max(groups, key=self._cluster.members)}. "
+                "Stop them, and run this command again."
+            )
+
+    def _finish(self, cut: Mapping[Partition, int], report: Report) -> None:
+        # A source that was made again may now be shorter than the position that the old generation left.
+        ends = self._cluster.offsets(cut, "end")
+        cut = {at: min(offset, ends[at]) for at, offset in cut.items()}
+        gate = partial(ArchiveGate, archives=self._candidate.archives, until=cut)
+        self._work(report, gate, cut)
+
+    def droppable(self) -> tuple[Plan, Belongings]:
+        """The backfill under way if there is one, and else the oldest generation that was replaced."""
+        found = self.generations
+        if found.candidate is None and not found.retired:
+            raise ReplayError(f"{self._plan.root} has no backfill under way, and no previous generation.")
+        number = found.candidate.number if found.candidate else found.retired[0]
+        plan = self._plan.of_generation(number, backfilling=True)
+        if found.candidate and number in found.retired:
+            return plan, Belongings([], [], [])  # only its restoring is called off
+        return plan, belongings(self._cluster, plan)
+
+    def drop(self, plan: Plan) -> None:
+        seen, number = self.generations, plan.generation
+        with databases(plan, self._settings) as found:
+            for sink, projections in found if seen.swapping else ():
+                for each in projections:
+                    try:
+                        table = altered(table_of(each), name=each.node.table)
+                        sink.check_ours(table, lambda owner: not owner.startswith(f"{plan.name}."))
+                    except ForeignTable:
+                        raise ReplayError(
+                            f"Table {each.node.table!r} has been swapped already. Finish with --swap, and "
+                            "then go back with --restore."
+                        ) from None
+
+            def withdraw(now: Generations) -> Generations:
+                if now.live != seen.live or now.candidate not in (seen.candidate, None):
+                    raise ReplayError("The generations have changed meanwhile. Run this command again.")
+                return replace(now, candidate=None)
+
+            self._change(withdraw)
+            self._await_workers(plan)
+            for sink, projections in found:
+                for each in projections:
+                    sink.drop(table_of(each), ownership(plan, each, self._settings))
+        if not (seen.candidate and number in seen.retired):
+            remove(self._cluster, belongings(self._cluster, plan))
+            self._change(lambda now: replace(now, retired=tuple(n for n in now.retired if n != number)))
+
+
+def _begin_swap(number: int, now: Generations) -> Generations:
+    if now.candidate is None or now.candidate.number != number:
+        raise ReplayError(f"Generation {number} has been swapped in or dropped meanwhile.")
+    return replace(now, candidate=replace(now.candidate, swapping=True))
+
+
+def _end_swap(number: int, old_code: str | None, now: Generations) -> Generations:
+    if now.live == number:
+        return now
+    if now.candidate is None or now.candidate.number != number:
+        raise ReplayError(f"Generation {number} was dropped during its swap. Backfill again.")
+    replaced = {*now.replaced_code, *([old_code] if old_code else ())} - {now.candidate.code}
+    retired = [each for each in now.retired if each != number] + ([now.live] if old_code else [])
+    return Generations(now.format, number, now.latest, None, tuple(retired), tuple(sorted(replaced)))

@@ -1,0 +1,142 @@
+"""What SQL sinks can do beyond the contract: compare a table with its shadow, take its rows, and drop one.
+
+A swap copies the rows into the live table in one transaction. Renaming would be quicker, but views, grants,
+indexes and triggers would follow the old table, and a reader with an older snapshot could see a partial one.
+"""
+
+from abc import abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from pipeline.sinks import verdicts
+from pipeline.sinks.contract import SinkError, Table
+from pipeline.sinks.layout import Layout
+from pipeline.sinks.seal import Seal, new_mark, positions_digest
+from pipeline.sinks.shadows import Difference, compare, same_key
+from pipeline.sinks.sql import Found, SqlSink, quote, quote_all
+
+Ours = Callable[[str], bool]
+"""Whether a table with this owner may be replaced or dropped."""
+
+
+@dataclass(frozen=True)
+class Swap:
+    live: Table
+    shadow: Table
+    ours: Ours
+    reached: Mapping[int, int]  # the shadow must have come this far in each partition
+
+
+class _Rehearsed(SinkError):
+    pass
+
+
+class SwappingSink(SqlSink):
+    _UNEQUAL: str
+
+    def check_ours(self, table: Table, ours: Ours) -> None:
+        """Raises ForeignTable unless the table is missing or may be replaced."""
+        with self._transaction(table.name, write=True):
+            self._claim(table, ours)
+
+    def difference(self, live: Table, shadow: Table, samples: int) -> Difference:
+        with self._transaction(shadow.name, write=False):
+            self._take_time()
+            new = self._path(shadow.name), self._readable_layout(shadow)
+            seal = self._find_ours(live).seal
+            old = None if seal is None else (self._path(live.name), seal.layout)
+            return compare(self._ask, old, new, self._UNEQUAL, samples)
+
+    def rehearse(self, swaps: Sequence[Swap]) -> None:
+        """Raises whatever a change of columns would raise in `swap`. Changes nothing."""
+        for swap in swaps:
+            with suppress(_Rehearsed), self._transaction(swap.live.name, write=True):
+                self._reshape(swap.live.name, self._claim(swap.live, swap.ours), self._layout(swap.shadow))
+                self._ask("SELECT 1")
+                raise _Rehearsed
+
+    def swap(self, swaps: Sequence[Swap]) -> None:
+        """Give each live table its shadow's rows, positions and owner, and drop the shadow, at once."""
+        with self._transaction(swaps[0].live.name, write=True):
+            self._take_time()
+            for swap in swaps:
+                self._await_turn(swap.live.name)
+                self._await_turn(swap.shadow.name)
+            copied = [self._copy(swap) for swap in swaps]
+            for swap, (seal, shadow) in zip(swaps, copied, strict=True):
+                name = swap.live.name
+                self._forget_positions(name)
+                self._reseal(swap.live, seal, self._find(name).storage, shadow.positions)
+
+    def drop(self, table: Table, ours: Ours) -> None:
+        with self._transaction(table.name, write=True):
+            if self._claim(table, ours).has_own_tables:
+                self._remove(table.name)
+
+    def _claim(self, table: Table, ours: Ours) -> Found:
+        self._layout(table)
+        found = self._find_ours(table)
+        if found.exists and not ours(found.owner or ""):
+            raise verdicts.other_owner(table, self._where, found.owner)
+        return found
+
+    def _copy(self, swap: Swap) -> tuple[Seal, Found]:
+        live, shadow = self._claim(swap.live, swap.ours), self._find_ours(swap.shadow)
+        reached = {number: position.offset for number, position in shadow.positions.items()}
+        behind = any(reached.get(number, 0) < offset for number, offset in swap.reached.items())
+        whole = shadow.belongs_to(swap.shadow.owner) and not self._damage(swap.shadow, shadow)
+        if shadow.seal is None or behind or not whole:
+            raise SinkError(
+                f"Table {swap.shadow.name!r} in {self._where} is not complete, so nothing was swapped. "
+                "Run the backfill again."
+            )
+        layout, name, mark = shadow.seal.layout, swap.live.name, new_mark(swap.live.owner)
+        if self._reshape(name, live, layout):
+            self._remark(name, layout, live.mark or "", mark)
+            self._run(f"DELETE FROM {self._path(name)}")
+        else:
+            self._create(name, layout, mark)
+        columns = quote_all(list(layout.by_name))
+        self._run(
+            f"INSERT INTO {self._path(name)} ({columns}) SELECT {columns} FROM {self._path(swap.shadow.name)}"
+        )
+        seal = Seal(mark, layout, positions_digest(shadow.positions), witnesses=shadow.seal.witnesses)
+        self._remove(swap.shadow.name)
+        return seal, shadow
+
+    def _reshape(self, name: str, found: Found, layout: Layout) -> bool:
+        """Give the table these columns. Returns False if it had to go, since its key is another."""
+        old, path = found.seal and found.seal.layout, self._path(name)
+        if not old or not same_key(old, layout):
+            self._run(f"DROP TABLE IF EXISTS {path}")
+            return False
+        types = {column.name: column.type for column in layout.columns}
+        for column in old.columns:
+            if types.get(column.name) != column.type and column.name in found.columns:
+                self._run(f"ALTER TABLE {path} DROP COLUMN {quote(column.name)}")
+        self._add_columns(name, self._find(name), layout)
+        return True
+
+    def _remove(self, name: str) -> None:
+        self._run(f"DROP TABLE IF EXISTS {self._path(name)}")
+        self._forget_positions(name)
+        self._forget_seal(name)
+
+    @abstractmethod
+    def _ask(self, query: str) -> list[Any]: ...
+
+    @abstractmethod
+    def _await_turn(self, name: str) -> None:
+        """Hold off a further table's writers until this transaction ends."""
+
+    @abstractmethod
+    def _take_time(self) -> None:
+        """Lift the time limit on this transaction's statements, but not on its waits for locks."""
+
+    @abstractmethod
+    def _remark(self, name: str, layout: Layout, old_mark: str, mark: str) -> None: ...
+
+    @abstractmethod
+    def _forget_seal(self, name: str) -> None: ...
