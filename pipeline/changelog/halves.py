@@ -12,6 +12,7 @@ from typing import Any
 
 DERIVED = -1
 """The origin of a half that comes from state, not from a record in the current batch."""
+DIGEST_BYTES = 16
 
 
 @dataclass(slots=True)
@@ -54,4 +55,4 @@ def consolidate(into: dict[Any, int], items: Sequence[Any], weights: Sequence[in
 
 def digest(data: bytes) -> bytes:
     """Sixteen bytes that stand for a packed row inside a key."""
-    return blake2b(data, digest_size=16).digest()
+    return blake2b(data, digest_size=DIGEST_BYTES).digest()

@@ -15,7 +15,6 @@ from pipeline.changelog.recent import RecentKeys
 from pipeline.errors import RowError
 from pipeline.metrics import Tally
 from pipeline.records.rows import RowCodec
-from pipeline.records.types import RecordType
 from pipeline.records.wire import Op
 from pipeline.state.store import Store
 
@@ -112,10 +111,10 @@ class LedgerMerger(Merger):
 class UpsertMerger(Merger):
     keyed = True
 
-    def __init__(self, reporter: Reporter, store: Store, type: RecordType) -> None:
+    def __init__(self, reporter: Reporter, store: Store, codec: RowCodec) -> None:
         super().__init__(reporter)
         self._store = store
-        self._codec = RowCodec(type)
+        self._codec = codec
 
     def merge(self, arrivals: Arrivals) -> Halves:
         packed = self._pack(arrivals)
@@ -148,9 +147,15 @@ class UpsertMerger(Merger):
                 weights.append(1)
                 origins.append(index)
         retracted = [at for at, weight in enumerate(weights) if weight < 0]
+        converted = self._codec.converted
         for at, row in zip(retracted, self._codec.unpack_many([rows[at] for at in retracted]), strict=True):
             rows[at] = row
-        return Halves(rows, weights, origins)
+        halves = Halves(rows, weights, origins)
+        if self._codec.converted == converted:
+            return halves
+        # A row that replaces itself in another version is no change.
+        same = {origins[at] for at in retracted if self._codec.pack(rows[at]) == packed[origins[at]]}
+        return halves.where([origin not in same for origin in origins])
 
     def _pack(self, arrivals: Arrivals) -> list[bytes | None]:
         try:
@@ -177,8 +182,8 @@ class UpsertMerger(Merger):
 class SnapshotMerger(UpsertMerger):
     _OPEN = tables.NOTES + b"/snapshot"  # eight bytes that count snapshots, then the open one's id, if any
 
-    def __init__(self, reporter: Reporter, store: Store, type: RecordType, compare: Sequence[str]) -> None:
-        super().__init__(reporter, store, type)
+    def __init__(self, reporter: Reporter, store: Store, codec: RowCodec, compare: Sequence[str]) -> None:
+        super().__init__(reporter, store, codec)
         self._compared = attrgetter(*compare) if compare else None
         note = store.get(self._OPEN) or bytes(8)
         self._serial, self._open_id = note[:8], note[8:]
@@ -224,7 +229,7 @@ class SnapshotMerger(UpsertMerger):
         return gone
 
 
-def build_merger(merge: Merge, type: RecordType, store: Store, reporter: Reporter) -> Merger:
+def build_merger(merge: Merge, codec: RowCodec, store: Store, reporter: Reporter) -> Merger:
     match merge:
         case Append():
             return Merger(reporter)
@@ -233,5 +238,5 @@ def build_merger(merge: Merge, type: RecordType, store: Store, reporter: Reporte
         case Ledger():
             return LedgerMerger(reporter, store, merge.span())
         case Snapshot():
-            return SnapshotMerger(reporter, store, type, merge.compared())
-    return UpsertMerger(reporter, store, type)
+            return SnapshotMerger(reporter, store, codec, merge.compared())
+    return UpsertMerger(reporter, store, codec)

@@ -17,7 +17,7 @@ SESSIONS = b"\x22"  # group key, last event time -> first event time, size
 INSTANTS = b"\x23"  # group key, event time -> totals
 INSTANT_VALUES = b"\x24"  # group key, event time, multiset, value -> count
 
-JOIN_SIZES = b"\x30"  # join key -> distinct live rows on each side
+JOIN_SIZES = b"\x30"  # join key -> live rows on each side, rows of negative weight, each side's version
 JOIN_SIDES = (b"\x31", b"\x32")  # join key, row digest -> weight, row
 
 WINNERS = b"\x40"  # output, key -> the row shown

@@ -28,6 +28,7 @@ from pipeline.operators.step import pack_checked
 from pipeline.operators.windows import Session
 from pipeline.records.columns import moments
 from pipeline.records.rows import RowCodec
+from pipeline.records.scalars import DecodeError
 from pipeline.state.store import StateError, prefix_end
 
 MOST_A_COMMIT = 50_000
@@ -59,7 +60,7 @@ class Aggregation(Receiver):
         super().__init__(name, context)
         self._frees = frees
         self._grouping, self._folder = grouping, Folder(grouping)
-        self._input, self._output = RowCodec(grouping.input), RowCodec(grouping.output)
+        self._input, self._output = context.codec(grouping.input), context.codec(grouping.output)
         window, store = grouping.window, context.store
         self._groups = (
             Sessions(grouping, store, window._gap) if isinstance(window, Session) else Groups(grouping, store)
@@ -107,6 +108,11 @@ class Aggregation(Receiver):
         elif self.context.mailbox.close(letter):
             self._revisit.append(letter.value or b"")
 
+    def renew(self, key: bytes, value: bytes) -> None:
+        group = load_group(value)
+        group.shown = group.shown and self._output.current(group.shown)
+        self._groups.save({key: group})
+
     def flush(self, progress: Progress) -> Progress:
         note, emit, store = self._note, self._grouping.emit, self.context.store
         self._add(self._folder.take(), DERIVED)
@@ -153,11 +159,14 @@ class Aggregation(Receiver):
         visible = {slot: group for slot, group in groups.items() if group.totals[0] > 0 and slot < shown_to}
         rendered = self._render_those_that_can(visible) if visible else {}
         gone, self._groups.withdrawn = self._groups.withdrawn, []
-        new = []
+        new, current = [], self._output.prefix
         for slot, group in groups.items():
             row, packed = rendered.get(slot, (None, None))
             if packed != group.shown:
                 if group.shown is not None:
+                    if not group.shown.startswith(current) and packed == self._output.current(group.shown):
+                        group.shown = packed
+                        continue
                     gone.append(group.shown)
                 if packed is not None:
                     new.append(row)
@@ -167,7 +176,7 @@ class Aggregation(Receiver):
     def _render_those_that_can(self, groups: dict[bytes, Group]) -> dict[bytes, tuple[Any, bytes]]:
         try:
             rendered = self._render(groups)
-        except StateError:
+        except (StateError, DecodeError):
             raise
         except Exception as error:
             if len(groups) == 1:

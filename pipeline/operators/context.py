@@ -12,6 +12,9 @@ from pipeline.errors import PipelineError
 from pipeline.metrics import Tally
 from pipeline.operators.letters import Late, row_json
 from pipeline.operators.mailbox import Mailbox
+from pipeline.records.history import History
+from pipeline.records.rows import RowCodec
+from pipeline.records.types import RecordType
 from pipeline.state.store import Store
 
 
@@ -57,7 +60,12 @@ class Context:
     late: list[Late] = field(default_factory=list)
     tallies: Counter[tuple[Tally, str]] = field(default_factory=Counter)
     redriving: bool = False
+    history: History = field(default_factory=History)
     _runs: dict[str, tuple[int, Origin]] = field(default_factory=dict)
+
+    def codec(self, type: RecordType) -> RowCodec:
+        """For rows that were stored or sent, and so may be of another version."""
+        return RowCodec(type, self.history)
 
     def origin(self, index: int) -> Origin:
         offset = self.position if index == DERIVED else self.messages[index].offset()

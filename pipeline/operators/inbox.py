@@ -10,6 +10,7 @@ from pipeline.durations import SECOND
 from pipeline.operators.context import Context, PartitionHalted, Progress
 from pipeline.operators.shuffle import FORMAT, Parcel, Receiver
 from pipeline.operators.step import Step
+from pipeline.records.rows import UnreadableRow
 
 _open = msgspec.msgpack.Decoder(Parcel).decode
 
@@ -47,7 +48,10 @@ class Inbox(Step):
                     f"the record is not a parcel of format {FORMAT}. Either a newer release wrote it "
                     "(upgrade this worker), or something else is writing to this internal topic.",
                 )
-            self._head.receive(parcel, index)
+            try:
+                self._head.receive(parcel, index)
+            except UnreadableRow as error:
+                raise PartitionHalted(self.context.origin(index), str(error)) from None
             if parcel.mark is not None:
                 self._note.marks.setdefault(parcel.stage, {})[parcel.partition] = parcel.mark
 

@@ -58,7 +58,8 @@ class Intake(Step):
         super().__init__(name, context)
         self._reading = reading
         self._decoder, self._placement = ChangeDecoder(reading.type, schemas), Placement(reading.type)
-        self._merger = build_merger(reading.merge, reading.type, context.store, self)
+        self._stored = context.codec(reading.type)
+        self._merger = build_merger(reading.merge, self._stored, context.store, self)
         self._ids = RecentKeys(context.store, tables.IDS, tables.IDS_BY_AGE, reading.dedupe)
         self._note = self.load_note(_Note)
         context.clock, context.risky_before = self._note.clock, self._note.risky_before
@@ -201,6 +202,9 @@ class Intake(Step):
         refusal = "It has no Kafka key, so a later change to its row could not be noticed." if blind else ""
         if self.context.mailbox.close(letter, refusal):
             self.read()
+
+    def renew(self, key: bytes, value: bytes) -> None:
+        self.context.store.put(key, self._stored.current(value))
 
     def idle_at(self) -> int | None:
         """When the partition will have been silent for long enough to be idle, if it is not idle yet."""

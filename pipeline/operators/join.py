@@ -2,6 +2,9 @@
 
 The change to the output is (left's change x right as it was) + (left as it is now x right's change).
 A row whose weight is not positive is kept but joins nothing, so the output never goes negative.
+
+Rows are found by their digest, so all those under one key have one version a side, which is stored with the
+key's sizes. A key of other versions is rewritten before it is changed.
 """
 
 from collections import defaultdict
@@ -11,15 +14,15 @@ from typing import Any
 
 import msgspec
 
-from pipeline.changelog.halves import Halves, consolidate, digest
+from pipeline.changelog.halves import DIGEST_BYTES, Halves, consolidate, digest
 from pipeline.changelog.tables import JOIN_SIDES, JOIN_SIZES
 from pipeline.metrics import Tally
 from pipeline.operators.context import Context, Progress
 from pipeline.operators.shuffle import Key, Parcel, Receiver
-from pipeline.records.rows import RowCodec
 from pipeline.records.types import RecordType
 
 LEFT, RIGHT = 0, 1
+_OWED, _VERSIONS = 2, 3  # in a key's sizes, after each side's live rows
 Rows = dict[bytes, int]  # packed row -> weight
 
 _encode = msgspec.msgpack.encode
@@ -39,20 +42,46 @@ class Join(Receiver):
     def __init__(self, name: str, context: Context, joining: Joining) -> None:
         super().__init__(name, context)
         self._joining = joining
-        self._codecs = [RowCodec(type) for type in joining.types]
+        self._codecs = [context.codec(type) for type in joining.types]
+        self._versions = [type.version for type in joining.types]
         self._pending: dict[bytes, tuple[Rows, Rows]] = defaultdict(lambda: ({}, {}))
 
     def receive(self, parcel: Parcel, origin: int) -> None:
-        keys = self._joining.keys[parcel.port].encode(self._codecs[parcel.port].unpack_many(parcel.rows))
-        for key, row, weight in zip(keys, parcel.rows, parcel.weights, strict=True):
+        rows, packed = self._codecs[parcel.port].read(parcel.rows)
+        keys = self._joining.keys[parcel.port].encode(rows)
+        for key, row, weight in zip(keys, packed, parcel.weights, strict=True):
             consolidate(self._pending[key][parcel.port], (row,), (weight,))
+
+    def renew(self, key: bytes, value: bytes) -> None:
+        self._pending.setdefault(key[1:-DIGEST_BYTES], ({}, {}))
+
+    def _convert(self, key: bytes, sizes: list[int], changes: tuple[Rows, Rows]) -> list[int]:
+        """Rewrite a key's rows, and return its new sizes. Two rows may have become one."""
+        store, sizes = self.context.store, list(sizes)
+        for side, codec in enumerate(self._codecs):
+            if sizes[_VERSIONS + side] == self._versions[side]:
+                continue
+            live: Rows = {}
+            for slot, stored in store.scan_prefix(JOIN_SIDES[side] + key):
+                weight, row = _decode(stored)
+                store.put(slot, None)
+                # A retraction that was waiting may now meet its row, so it is taken as a new change.
+                consolidate(live if weight > 0 else changes[side], (codec.current(row),), (weight,))
+                sizes[_OWED] -= weight < 0
+            for row, weight in live.items():
+                store.put(JOIN_SIDES[side] + key + digest(row), _encode((weight, row)))
+            sizes[side], sizes[_VERSIONS + side] = len(live), self._versions[side]
+        return sizes
 
     def flush(self, progress: Progress) -> Progress:
         store = self.context.store
         sizes = store.get_many([JOIN_SIZES + key for key in self._pending])
         pairs: dict[tuple[bytes, bytes | None], int] = {}
+        nothing = [0, 0, 0, *self._versions]
         for key, (lefts, rights) in self._pending.items():
-            old = _decode(stored) if (stored := sizes[JOIN_SIZES + key]) else [0, 0]
+            old = found = _decode(stored) if (stored := sizes[JOIN_SIZES + key]) else nothing
+            if stored and old[_VERSIONS:] != self._versions:
+                old = self._convert(key, old, (lefts, rights))
             new = list(old)
             left_change = self._store(LEFT, key, lefts, new)
             if left_change:
@@ -62,8 +91,8 @@ class Join(Receiver):
                 right_change |= self._padding(1 if old[RIGHT] else -1)
             if right_change and new[LEFT]:
                 self._pair(pairs, self._live(LEFT, key), right_change)
-            if new != old:
-                store.put(JOIN_SIZES + key, _encode(new) if any(new) else None)
+            if new != found:
+                store.put(JOIN_SIZES + key, None if new == nothing else _encode(new))
         self._pending.clear()
         self.emit(Halves.derived(self._rows(list(pairs)), list(pairs.values())))
         # A change on the right retracts left rows of any age, so nothing downstream may be freed.
@@ -89,6 +118,8 @@ class Join(Receiver):
             new = old + weight
             store.put(slot, _encode((new, row)) if new else None)
             sizes[side] += (new > 0) - (old > 0)
+            if new < 0 or old < 0:
+                sizes[_OWED] += (new < 0) - (old < 0)
             if change := max(new, 0) - max(old, 0):
                 live[row] = change
             if new < min(old, 0):

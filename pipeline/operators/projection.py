@@ -4,6 +4,7 @@ The topic is the projection's lasting copy. A sink follows it, and can be rebuil
 """
 
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 
 import msgspec
@@ -13,10 +14,12 @@ from pipeline.changelog.messages import Outgoing
 from pipeline.changelog.tables import COPIES
 from pipeline.metrics import Tally
 from pipeline.operators.context import Context, Progress
-from pipeline.operators.shuffle import Key
+from pipeline.operators.renewal import MOST_A_COMMIT
+from pipeline.operators.shuffle import Key, refuse_newer
 from pipeline.operators.step import Step, pack_checked
 from pipeline.records.rows import RowCodec
 from pipeline.records.types import RecordType
+from pipeline.state.store import prefix_end
 
 FORMAT = b"\x01"
 """The first byte of each value. The packed row follows."""
@@ -81,15 +84,42 @@ class Tallying(Step):
             consolidate(self.pending, packed, taken.weights)
 
 
-class KeylessProjection(Tallying):
-    """Stores each row's multiplicity, and gives each copy a key of its own: the row's digest and a number."""
+class _Note(msgspec.Struct, array_like=True):
+    version: int = 1
+    cursor: bytes | None = None  # from here on, the copies may be of older versions
 
-    def __init__(self, name: str, context: Context, type: RecordType, topic: str) -> None:
+
+class KeylessProjection(Tallying):
+    """Stores each row's multiplicity, and gives each copy a key of its own: the row's digest and a number.
+
+    A row's bytes choose its partition. So under a new version every stored row is withdrawn and, lifted,
+    given to `resend`, to meet its retractions where they now go. Weights add, so either may come first.
+    """
+
+    def __init__(self, name: str, context: Context, type: RecordType, topic: str, resend: Step) -> None:
         super().__init__(name, context, type)
-        self._topic = topic
+        self._topic, self._resend, self._stored = topic, resend, context.codec(type)
+        self._note = self.load_note(_Note)
+
+    def _move_older_rows(self) -> None:
+        note, context, type = self._note, self.context, self.codec.record_type
+        if note.version != type.version:
+            refuse_newer(type, note.version)
+            note.version, note.cursor = type.version, COPIES
+        if note.cursor is None:
+            return
+        entries = list(islice(context.store.scan(note.cursor, prefix_end(COPIES)), MOST_A_COMMIT + 1))
+        note.cursor = entries.pop()[0] if len(entries) > MOST_A_COMMIT else None
+        context.busy |= note.cursor is not None
+        self.save_note(note)
+        copies = (msgspec.msgpack.decode(entry) for _, entry in entries)
+        if older := {row: weight for weight, row in copies if not row.startswith(self.codec.prefix)}:
+            self._resend.push(Halves.derived(self._stored.unpack_many(older), list(older.values())))
+            consolidate(self.pending, list(older), [-weight for weight in older.values()])
 
     def flush(self, progress: Progress) -> Progress:
         context = self.context
+        self._move_older_rows()
         slots = [COPIES + digest(row) for row in self.pending]
         stored = context.store.get_many(slots)
         for slot, (row, weight) in zip(slots, self.pending.items(), strict=True):

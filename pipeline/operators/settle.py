@@ -10,13 +10,12 @@ from typing import Any
 
 import msgspec
 
-from pipeline.changelog.halves import Halves, consolidate, digest
+from pipeline.changelog.halves import DIGEST_BYTES, Halves, consolidate, digest
 from pipeline.changelog.tables import RIVALS, WINNERS
 from pipeline.metrics import Tally
 from pipeline.operators.context import Context, Progress
 from pipeline.operators.shuffle import Key
 from pipeline.operators.step import Step
-from pipeline.records.rows import RowCodec
 from pipeline.records.types import RecordType
 
 _encode = msgspec.msgpack.encode
@@ -26,9 +25,10 @@ _decode = msgspec.msgpack.decode
 class Settle(Step):
     def __init__(self, name: str, context: Context, type: RecordType, key: Key) -> None:
         super().__init__(name, context)
-        self._codec, self._key, self._time = RowCodec(type), key, type.time
+        self._codec, self._key, self._time = context.codec(type), key, type.time
         self._scope = name.encode() + b"\0"
         self._pending: dict[bytes, dict[bytes, int]] = defaultdict(dict)
+        self._to_renew: set[bytes] = set()
 
     def _route(self, rows: list[Any]) -> list[tuple[bytes, bytes]]:
         return list(zip(self._key.encode(rows), self._codec.pack_many(rows), strict=True))
@@ -38,18 +38,38 @@ class Settle(Step):
             for (key, row), weight in zip(routed, taken.weights, strict=True):
                 consolidate(self._pending[self._scope + key], (row,), (weight,))
 
+    def renew(self, key: bytes, value: bytes) -> None:
+        self._to_renew.add(key[1:-DIGEST_BYTES] if key.startswith(RIVALS) else key[1:])
+
+    def _rivals(self, key: bytes) -> dict[bytes, int]:
+        """A key's rivals. Those of another version are stored anew, under their new digests."""
+        store, rivals = self.context.store, dict[bytes, int]()
+        stored = dict(_decode(entry) for _, entry in store.scan_prefix(RIVALS + key))
+        consolidate(rivals, list(map(self._codec.current, stored)), list(stored.values()))
+        if rivals != stored:
+            for row in stored:
+                store.put(RIVALS + key + digest(row), None)
+            for row, weight in rivals.items():
+                store.put(RIVALS + key + digest(row), _encode((row, weight)))
+        return rivals
+
     def _rank(self, packed: bytes) -> tuple[Any, bytes]:
         return getattr(self._codec.unpack(packed), self._time) if self._time else 0, packed
 
     def flush(self, progress: Progress) -> Progress:
         store = self.context.store
-        stored = store.get_many([WINNERS + key for key, changes in self._pending.items() if changes])
-        gone, new = [], []
+        keys = [key for key, changes in self._pending.items() if changes] + sorted(self._to_renew)
+        stored = store.get_many([WINNERS + key for key in keys])
+        gone, new, current = [], [], self._codec.prefix
         for slot, found in stored.items():
             key = slot[1:]
             shown, weight, contested = _decode(found) if found else (None, 0, False)
-            rivals = dict(_decode(entry) for _, entry in store.scan_prefix(RIVALS + key)) if contested else {}
-            rows = rivals | ({} if shown is None else {shown: weight})
+            if shown is not None and not shown.startswith(current):
+                shown = self._codec.current(shown)
+            rivals, rows = {}, {} if shown is None else {shown: weight}
+            if contested:
+                rivals = self._rivals(key)
+                consolidate(rows, list(rivals), list(rivals.values()))
             changes = self._pending[key]
             consolidate(rows, list(changes), list(changes.values()))
             live = [row for row, weight in rows.items() if weight > 0]
@@ -62,6 +82,7 @@ class Settle(Step):
                 gone += [] if shown is None else [shown]
                 new += [] if winner is None else [winner]
         self._pending.clear()
+        self._to_renew.clear()
         self.emit(Halves.derived(self._codec.unpack_many(gone + new), [-1] * len(gone) + [1] * len(new)))
         return progress
 

@@ -19,7 +19,8 @@ from pipeline.operators.context import Context, Progress
 from pipeline.operators.step import Step, pack_checked
 from pipeline.records.columns import column
 from pipeline.records.keys import OrderedCodec, murmur2_partitions
-from pipeline.records.rows import RowCodec
+from pipeline.records.migrations import NewerVersion
+from pipeline.records.rows import RowCodec, UnreadableRow, version_of
 from pipeline.records.types import FieldType, RecordType
 
 FORMAT = 1
@@ -141,11 +142,16 @@ def cut(items: list[T], size: Callable[[T], int], key: Callable[[T], object]) ->
         yield load
 
 
+def spread_by(type: RecordType) -> tuple[str, ...]:
+    """Fields that tell rows apart. Their bytes would not do: those change with the type's version."""
+    return type.primary_key or ((type.time,) if type.time else ())
+
+
 class RowSender(Sender):
     """Sends each row's net weight to the partition of its key, or with no key, of its content.
 
     A join's rows with a null in the key match nothing. They are dropped (`nulls="drop"`) or, where they are
-    output all the same, spread by content so as not to crowd one partition.
+    output all the same, spread by other fields so as not to crowd one partition.
     """
 
     def __init__(
@@ -160,6 +166,7 @@ class RowSender(Sender):
         super().__init__(name, context, destination)
         self._codec, self._key = RowCodec(type), key
         self._nulls = nulls if key and any(type.fields[field].nullable for field in key.fields) else "keep"
+        self._spread = Key.of(type, spread_by(type)) if self._nulls == "spread" else None
         self._pending: dict[tuple[bytes, bytes], int] = {}
 
     def _route(self, rows: list[Any]) -> list[tuple[bytes, bytes]]:
@@ -167,8 +174,10 @@ class RowSender(Sender):
         if self._key is None:
             return list(zip(packed, packed, strict=True))
         keys = self._key.encode(rows)
-        if self._nulls == "spread":
-            keys = [p if self._key.has_null(r) else k for r, p, k in zip(rows, packed, keys, strict=True)]
+        if spread := self._spread:
+            keys = [
+                spread.encode([r])[0] if self._key.has_null(r) else k for r, k in zip(rows, keys, strict=True)
+            ]
         return list(zip(keys, packed, strict=True))
 
     def push(self, halves: Halves) -> None:
@@ -194,9 +203,23 @@ class Receiver(Step):
 
 
 class RowReceiver(Receiver):
-    def __init__(self, name: str, context: Context, type: RecordType) -> None:
+    """Rows that were placed by their bytes belong elsewhere once they are lifted, and go to `resend`."""
+
+    def __init__(self, name: str, context: Context, type: RecordType, resend: Step | None = None) -> None:
         super().__init__(name, context)
-        self._codec = RowCodec(type)
+        self._codec, self._resend = context.codec(type), resend
 
     def receive(self, parcel: Parcel, origin: int) -> None:
-        self.emit(Halves(self._codec.unpack_many(parcel.rows), parcel.weights, [origin] * len(parcel.rows)))
+        halves = Halves(self._codec.unpack_many(parcel.rows), parcel.weights, [origin] * len(parcel.rows))
+        if self._resend and parcel.rows and not parcel.rows[0].startswith(self._codec.prefix):
+            refuse_newer(self._codec.record_type, version_of(parcel.rows[0]))
+            self._resend.push(halves)
+        else:
+            self.emit(halves)
+
+
+def refuse_newer(type: RecordType, version: int) -> None:
+    """Rows that are placed by their bytes move only forwards, or two workers would send them to and fro."""
+    if version > type.version:
+        reason = "rows with no key are placed by their bytes in the newest version"
+        raise UnreadableRow(f"A stored row of {NewerVersion(type.name, version, type.version, reason)}")

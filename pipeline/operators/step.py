@@ -40,6 +40,9 @@ class Step:
         if self.context.mailbox.close(letter):
             self.push(Halves([codec.unpack(letter.value or b"")], [letter.weight], [0]))
 
+    def renew(self, key: bytes, value: bytes) -> None:
+        """See that an entry of this step's state has only rows of the current version by the next commit."""
+
     def emit(self, halves: Halves) -> None:
         if halves.rows:
             for follower in self.followers:

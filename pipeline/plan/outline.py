@@ -5,6 +5,7 @@ which may be harmless, is a warning.
 """
 
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 import msgspec
@@ -15,6 +16,7 @@ from pipeline.operators.custom import SumsAggregate, ValuesAggregate
 from pipeline.plan import nodes
 from pipeline.plan.fingerprint import fingerprint
 from pipeline.plan.planner import Plan
+from pipeline.plan.stored import spread_fields
 from pipeline.records.types import RecordType
 
 REBUILD = "Run `pipeline backfill` to rebuild {name!r} from its sources, and add --swap to make that live."
@@ -35,8 +37,18 @@ def rebuild_advice(plan: Plan) -> str:
 
 
 def _rows(type: RecordType) -> str:
-    fields = ", ".join(f"{name}: {field}" for name, field in type.fields.items())
-    return f"{type.name} v{type.version} ({fields})"
+    """What may become of a type's fields is a matter of its versions."""
+    return type.name
+
+
+def _typed(type: RecordType, fields: Iterable[str] | None) -> dict[str, str] | None:
+    """For fields whose values are in keys or sums. An enum is kept there as its text, so it may grow."""
+    if fields is None:
+        return None
+    found = {name: type.fields[name] for name in fields}
+    return {
+        name: "enum" + " | None" * f.nullable if f.kind == "enum" else str(f) for name, f in found.items()
+    }
 
 
 def _structure(node: nodes.Node, plan: Plan) -> dict[str, Any]:
@@ -48,16 +60,21 @@ def _structure(node: nodes.Node, plan: Plan) -> dict[str, Any]:
             facts |= {"merge": type(node.merge).__name__, "time": node.timing.field}
             facts |= {"topic": plan.topic_of(node), "type": node.type.name}
             if isinstance(node.merge, Upsert | Snapshot | Ledger):
-                facts |= {"key": node.type.primary_key, "partition_by": node.type.partition_by}
+                facts |= {
+                    "key": _typed(node.type, node.type.primary_key),
+                    "partition_by": node.type.partition_by,
+                }
             if isinstance(node.merge, Upsert | Snapshot):
                 facts["rows"] = _rows(node.type)
         case nodes.AggregateNode():
             grouping = node.grouping
-            facts |= {"by": grouping.by.fields, "window": grouping.window, "emit": grouping.emit}
-            facts |= {"columns": node.aggregates, "rows": _rows(grouping.output)}
-            facts["reads"] = {
-                field: str(grouping.input.fields[field]) for field in grouping.layout.read_fields
+            facts |= {
+                "by": _typed(grouping.input, grouping.by.fields),
+                "window": grouping.window,
+                "emit": grouping.emit,
             }
+            facts |= {"columns": node.aggregates, "rows": _rows(grouping.output)}
+            facts["reads"] = _typed(grouping.input, grouping.layout.read_fields)
             if grouping.window is not None:
                 facts |= {
                     "time": grouping.time and grouping.time.field,
@@ -65,13 +82,18 @@ def _structure(node: nodes.Node, plan: Plan) -> dict[str, Any]:
                 }
         case nodes.JoinNode():
             facts |= {
-                "on": [key.fields for key in node.joining.keys],
+                "on": [
+                    _typed(t, key.fields)
+                    for t, key in zip(node.joining.types, node.joining.keys, strict=True)
+                ],
+                "prefix": node.joining.output.sides and node.joining.output.sides.prefix,
+                "null keys placed by": _typed(node.joining.types[0], spread_fields(node)),
                 "how": "left" if node.joining.outer else "inner",
             }
             facts["rows"] = [_rows(type) for type in node.joining.types]
         case nodes.OutputNode():
             facts |= {
-                "key": node.shape.key,
+                "key": _typed(node.shape.type, node.shape.key),
                 "regrouped": node.name in plan.stages,
                 "rows": _rows(node.shape.type),
             }
@@ -98,6 +120,15 @@ def outline(plan: Plan) -> Outline:
     return Outline(structure, code, f"{sys.version_info.major}.{sys.version_info.minor}")
 
 
+def refuse_change(plan: Plan, problems: list[str]) -> None:
+    if problems:
+        listed = "".join(f"\n  - {problem}" for problem in dict.fromkeys(problems))
+        raise PlanChanged(
+            f"Topology {plan.topology.name!r} has changed in a way that its state cannot follow:{listed}\n"
+            + rebuild_advice(plan)
+        )
+
+
 def check_change(stored: Outline, plan: Plan) -> list[str]:
     """Raises PlanChanged if state cannot follow the new plan. Returns warnings."""
     new, problems = outline(plan), []
@@ -116,12 +147,7 @@ def check_change(stored: Outline, plan: Plan) -> list[str]:
             problems += [
                 f"{node.name!r} is new, and would miss all that {name!r} has emitted" for name in old[:1]
             ]
-    if problems:
-        listed = "".join(f"\n  - {problem}" for problem in problems)
-        raise PlanChanged(
-            f"Topology {plan.topology.name!r} has changed in a way that its state cannot follow:{listed}\n"
-            + rebuild_advice(plan)
-        )
+    refuse_change(plan, problems)
     changed = {
         name
         for name in stored.code.keys() | new.code.keys()

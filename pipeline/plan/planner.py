@@ -44,6 +44,11 @@ class Stage:
     def is_source(self) -> bool:
         return isinstance(self.head, SourceNode)
 
+    @property
+    def resends(self) -> bool:
+        """Whether it writes to its own topic, to move keyless rows when their type has a new version."""
+        return isinstance(self.head, ProjectionNode) and self.head.shape.key is None
+
 
 @dataclass(frozen=True)
 class Projection:

@@ -12,7 +12,7 @@ from pipeline.operators.partials import Emit, EventTime, Grouping
 from pipeline.operators.shuffle import Key
 from pipeline.operators.windows import Window
 from pipeline.plan.nodes import Order, Shape
-from pipeline.records.types import FieldType, RecordType, derive, record_type
+from pipeline.records.types import FieldType, RecordType, Sides, derive, record_type
 
 _BOUNDS = {"window_start": FieldType("datetime"), "window_end": FieldType("datetime")}
 
@@ -108,7 +108,11 @@ def plan_aggregate(
         made[column] = columns[column].type
 
     group_key = (*fields, "window_start") if window else fields
-    output = derive(type_name, made, primary_key=group_key) if into is None else record_type(into)
+    # The input's version, since the types of the `by` fields are the input's.
+    derived = (
+        derive(type_name, made, version=input.type.version, primary_key=group_key) if into is None else None
+    )
+    output = derived or record_type(into)
     _fit(what, output, made)
     key = output.primary_key or (group_key if set(group_key) <= output.fields.keys() else None)
     order = Order.SETTLED if key is not None and set(group_key) <= set(key) else Order.SCATTERED
@@ -161,6 +165,7 @@ def plan_join(
     version = left.type.version + right.type.version - 1
     time = left.time.field if left.time and not left.time.less else None
     output = derive(type_name, made, version=version, primary_key=key, time=time)
+    output.sides = Sides(left.type, right.type, dict(zip(lefts, rights, strict=True)), prefix, how == "left")
     keys = Key.of(left.type, lefts), Key.of(right.type, rights)
     joining = Joining((left.type, right.type), keys, how == "left", kept, output)
     return Shape(output, left.time, key, Order.SCATTERED, left.clocked, False), joining

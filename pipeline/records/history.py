@@ -12,6 +12,8 @@ import msgspec
 from pipeline.records.schemas import MemorySchemas, Schema, SchemaStore
 from pipeline.records.types import RecordType
 
+FORMAT = 1
+
 
 class Deployed(msgspec.Struct, frozen=True):
     """One version of one type. This is a stored format."""
@@ -25,6 +27,9 @@ class Deployed(msgspec.Struct, frozen=True):
     """For a join's rows, the versions of its two inputs."""
     retired: bool = False
     """No stored row has this version any more."""
+    rewrites: int = 0
+    """How many times it has been asked that stored rows be rewritten in this version."""
+    format: int = FORMAT
 
     @classmethod
     def of(cls, type: RecordType) -> "Deployed":

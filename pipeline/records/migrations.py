@@ -238,10 +238,12 @@ class Converter:
         kept = (field for field in sides.right.fields if field not in sides.on.values())
         return dict(joined) | {sides.prefix + field: match.get(field) for field in kept}
 
-    def gaps(self) -> Iterator[str]:
-        """Why some rows of this older version could not be lifted."""
+    def gaps(self, until: int) -> Iterator[str]:
+        """Why some rows of this older version could not be lifted as far as the version `until`."""
         name, version, plan = self._type.name, self._version, self._plan(self._version)
         for stop in self._stops:
+            if stop.version > until:
+                return
             if stop.migrate is not None and version != stop.version - 1:
                 yield (
                     f"{name} has no migration from version {version}, and without the schema of version "

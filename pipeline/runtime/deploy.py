@@ -15,6 +15,8 @@ from pipeline.errors import BrokerError
 from pipeline.plan.nodes import SourceNode
 from pipeline.plan.outline import Outline, PlanChanged, check_change, outline, rebuild_advice
 from pipeline.plan.planner import Plan
+from pipeline.plan.versions import check_versions, news
+from pipeline.runtime.history import read_history, record
 from pipeline.runtime.topics import Need, needs, published_types
 from pipeline.runtime.wiring import Deployment
 from pipeline.settings import Settings
@@ -153,18 +155,22 @@ def deploy(
             _log.warning("%s", warning)
         recorded = [before.topics[need.name] for need in wanted if need.name in before.topics]
         _check_topics(plan, recorded, cluster.describe(topic.name for topic in recorded))
+    schemas = TopicSchemas(cluster, settings)
+    history = read_history(cluster, plan, schemas)
+    for warning in check_versions(plan, history):
+        _log.warning("%s", warning)
     topics = _create(cluster, settings, wanted)
     configs = {need.name: cluster.topic_config(need.name) for need in wanted if need.role != "source"}
     for need in wanted:
         if need.name in configs:
             _check_config(need, configs[need.name])
 
-    schemas = TopicSchemas(cluster, settings)
     sources = {
         stage.topic: stage.head for stage in plan.stages.values() if isinstance(stage.head, SourceNode)
     }
     for type in (*published_types(plan), *(node.type for node in sources.values() if not node.external)):
         schemas.register(type.name, type.version, type.schema)
+    record(cluster, plan, history, news(plan, history))
     known = before.starts if before else first_starts or {}
     starts = {name: known.get(name) or _start(cluster, node, topics[name]) for name, node in sources.items()}
     stored = StoredPlan(
@@ -177,5 +183,5 @@ def deploy(
     max_bytes = {name: int(config["max.message.bytes"]) for name, config in configs.items()}
     # A tenth is kept in hand for clocks that disagree.
     safe_for = {name: int(config["delete.retention.ms"]) * 900 for name, config in configs.items()}
-    deployment = Deployment(plan, partitions, max_bytes, schemas, settings.max_failures)
+    deployment = Deployment(plan, partitions, max_bytes, schemas, settings.max_failures, deployed=history)
     return Site(settings, cluster, deployment, stored, safe_for)

@@ -13,6 +13,7 @@ from pipeline.plan.planner import Plan
 from pipeline.runtime.deploy import StoredPlan, read_plan
 from pipeline.runtime.engine import wall_clock
 from pipeline.runtime.generations import live_plan
+from pipeline.runtime.history import read_history
 from pipeline.runtime.reports import Reports, decode_reports
 from pipeline.runtime.wiring import Deployment
 from pipeline.settings import Settings
@@ -38,6 +39,7 @@ class Letterbox:
             )
         self.stored: StoredPlan = stored
         self._schemas = TopicSchemas(self.cluster, settings)
+        self.history = read_history(self.cluster, plan, self._schemas)
         self._reports = Reports(Deployment(plan, {}, {}, self._schemas, settings.max_failures))
         self._letters: dict[str, DeadLetter] = {}
         self._positions: dict[str, int] = {}

@@ -28,6 +28,7 @@ from pipeline.plan.fingerprint import fingerprint
 from pipeline.plan.outline import rebuild_advice
 from pipeline.runtime.deploy import Site
 from pipeline.runtime.engine import wall_clock
+from pipeline.runtime.history import deployed_in
 from pipeline.runtime.holding import Holding
 from pipeline.runtime.housekeeping import Housekeeping
 from pipeline.runtime.requests import Requests
@@ -130,6 +131,7 @@ class Processor:
                     holding.apply(batch)
             else:
                 self._requests.read(batch.messages)
+                self._site.deployment.history.add(deployed_in(batch.messages))
         while self._reader.out_of_range:
             self._lose_position(self._reader.out_of_range.pop(), changelogs)
         return work

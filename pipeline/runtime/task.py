@@ -6,6 +6,8 @@ be committed, the task is thrown away and another is made from the last committe
 
 from bisect import bisect_left
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from operator import methodcaller
@@ -22,7 +24,8 @@ from pipeline.operators.letters import DeadLetter
 from pipeline.operators.mailbox import Mailbox
 from pipeline.operators.step import Step
 from pipeline.plan.planner import Stage
-from pipeline.records.rows import RowCodec
+from pipeline.records.rows import UnreadableRow
+from pipeline.records.scalars import DecodeError
 from pipeline.runtime.reports import Reports, request_key
 from pipeline.runtime.wiring import Deployment, Wiring
 from pipeline.state.store import Checkpoint, Store
@@ -99,8 +102,9 @@ class Task:
         self._context = Context(
             stage.name, stage.topic, partition, store, mailbox, deployment.max_failures, saved.position, now
         )
+        self._context.history = deployment.history
         wiring = Wiring(deployment, stage, self._context)
-        self._entry, self._steps = wiring.entry, wiring.steps
+        self._entry, self._steps, self._renewal = wiring.entry, wiring.steps, wiring.renewal
         self._deployment, self._control = deployment, deployment.plan.control
         self._status: Status | None = None
         self._progress = Progress()
@@ -119,6 +123,22 @@ class Task:
     def busy(self) -> bool:
         return self._context.busy
 
+    @contextmanager
+    def _halting(self) -> Iterator[None]:
+        """State that this code cannot read halts the task at its last commit."""
+        try:
+            yield
+        except DecodeError as error:
+            reason, history = str(error), self._context.history
+            if not isinstance(error, UnreadableRow):  # a key, as with an enum's symbol that is new to us
+                history.refresh()
+                for type in {wired.takes for wired in self._steps.values()}:
+                    newest = max((each.version for each in history.of(type.name)), default=0)
+                    if newest > type.version:
+                        reason += f" {type.name} has a version {newest}, and this code has {type.version}."
+            origin = Origin(self.stage.topic, self.partition, self._context.position)
+            raise PartitionHalted(origin, reason) from None
+
     def process(self, batch: Batch, now: int) -> None:
         """Raises PartitionHalted, after which the task must be replaced."""
         context, messages, position = self._context, batch.messages, batch.position
@@ -129,7 +149,8 @@ class Task:
         context.count(Tally.RECORDS, self.stage.name, len(messages))
         for start in range(0, len(messages), _SLICE):
             context.messages = messages[start : start + _SLICE]
-            self._entry.read()
+            with self._halting():
+                self._entry.read()
         context.messages = ()
         self.position = max(self.position, position)
 
@@ -148,7 +169,8 @@ class Task:
             [context.clock],
         )
         context.redriving = True
-        wired.step.redrive(letter, RowCodec(wired.takes))
+        with self._halting():
+            wired.step.redrive(letter, context.codec(wired.takes))
         context.redriving, context.messages = False, ()
 
     def idle_at(self) -> int | None:
@@ -171,6 +193,7 @@ class Task:
             self._entry.end()
 
     def _flush(self) -> Progress:
+        self._renewal.flush(Progress())
         reached: dict[Step, Progress] = {}
         for wired in self._steps.values():
             inputs = [reached[input] for input in wired.inputs] or [Progress()]
@@ -184,7 +207,8 @@ class Task:
         context, state = self._context, self.store.staged
         context.now, context.busy = now, False
         if not self._frozen:
-            self._progress = self._flush()
+            with self._halting():
+                self._progress = self._flush()
         self._frozen = self.halted
         halted = str(self._halt)[:1_000] if self.halted else ""
         status = Status(FORMAT, self._progress.watermark, self._progress.horizon, context.busy, halted)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 from pipeline.operators.aggregation import Aggregation
 from pipeline.operators.context import Context
@@ -12,6 +13,7 @@ from pipeline.operators.journal import History, Journal
 from pipeline.operators.lateness import LimitLateness
 from pipeline.operators.partials import PartialSender
 from pipeline.operators.projection import KeyedProjection, KeylessProjection
+from pipeline.operators.renewal import Renewal
 from pipeline.operators.settle import Settle
 from pipeline.operators.shuffle import Destination, Key, Receiver, RowReceiver, RowSender
 from pipeline.operators.stateless import Filter, Map
@@ -20,6 +22,8 @@ from pipeline.operators.topics import KeyedTopic, KeylessTopic, OutputTopic
 from pipeline.plan import nodes
 from pipeline.plan.nodes import Node, Order
 from pipeline.plan.planner import Plan, Stage
+from pipeline.plan.stored import row_tables
+from pipeline.records import history as versions
 from pipeline.records.types import RecordType
 from pipeline.records.wire import SchemaStore
 
@@ -33,6 +37,12 @@ class Deployment:
     max_bytes: Mapping[str, int]  # of output topics
     schemas: SchemaStore
     max_failures: int
+    deployed: versions.History | None = None
+
+    @cached_property
+    def history(self) -> versions.History:
+        """Where stored rows find their versions: among the deployed ones, then in the schema store."""
+        return self.deployed or versions.History(self.schemas)
 
 
 @dataclass(frozen=True)
@@ -46,15 +56,25 @@ class Wiring:
     def __init__(self, deployment: Deployment, stage: Stage, context: Context) -> None:
         self._deployment, self._plan, self._stage, self._context = deployment, deployment.plan, stage, context
         self.steps: dict[str, Wired] = {}  # each after its inputs
+        self.renewal = Renewal(context, row_tables(stage), lambda name: self.steps[name].step)
         self.entry = self._head(stage.head)
         for node in stage.steps:
             if isinstance(node, nodes.OutputNode):
                 self._output(node, self._made(node.inputs))
             else:
                 self._add(self._stateless(node), self._made(node.inputs), node.inputs[0].shape.type)
+        if stage.resends:
+            self._add(self._resend, [], stage.head.shape.type)
         for target, port in stage.feeds:
             input = target.head.inputs[port]
             self._add(self._sender(target, port), self._made((input,)), input.shape.type)
+
+    @cached_property
+    def _resend(self) -> Step:
+        """From a keyless projection's stage back to its own topic."""
+        stage, type = self._stage, self._stage.head.shape.type
+        destination = Destination(stage.topic, self._deployment.partitions[stage.topic], 0, False)
+        return RowSender(f"{stage.name}/resend", self._context, destination, type, None, "keep")
 
     def _made(self, inputs: tuple[Node, ...]) -> list[Step]:
         return [self.steps[node.name].step for node in inputs if node.name in self.steps]
@@ -72,7 +92,7 @@ class Wiring:
             reading = Reading(
                 node.type, node.merge, node.timing, node.dedupe, partitions[stage.topic], limited
             )
-            intake = Intake(node.name, context, reading, self._deployment.schemas)
+            intake = Intake(node.name, context, reading, self._deployment.history)
             self._add(intake, [], node.type)
             return intake
         head: Receiver
@@ -82,7 +102,7 @@ class Wiring:
         elif isinstance(node, nodes.JoinNode):
             head = Join(node.name, context, node.joining)
         else:
-            head = RowReceiver(f"{node.name}/rows", context, takes)
+            head = RowReceiver(f"{node.name}/rows", context, takes, self._resend if stage.resends else None)
         upstreams = [Upstream(each.name, partitions[each.topic], each.is_source) for each in stage.waits_for]
         inbox = Inbox(context, head, upstreams)
         self._add(inbox, [], takes)
@@ -131,7 +151,7 @@ class Wiring:
             if key:
                 writer = KeyedProjection(node.name, context, type, key, name)
             else:
-                writer = KeylessProjection(node.name, context, type, name)
+                writer = KeylessProjection(node.name, context, type, name, self._resend)
         self._add(writer, inputs, type)
 
     def _sender(self, target: Stage, port: int) -> Step:

@@ -29,6 +29,7 @@ from pipeline.sinks.contract import (
     SinkUnavailable,
     Table,
 )
+from pipeline.sinks.layout import Outgrown
 from pipeline.sinks.tables import Translation, is_private, latest, sink_of, table_of
 from pipeline.transport.membership import Membership
 from pipeline.transport.reader import Reader
@@ -54,7 +55,8 @@ class Feed:
         self._site, self._metrics, self._projection = site, metrics, projection
         self.name, self.agents = f"sink.{projection.name}", ["write"]
         self._sink, self._table = sink_of(projection, site.settings), deployed_table(site, projection)
-        self._translation, self._reports = Translation(self._table), Reports(site.deployment)
+        self._translation = Translation(self._table, site.deployment.history)
+        self._reports = Reports(site.deployment)
         self._positions: dict[int, Position | None] | None = (
             None  # of our partitions, while the table is open
         )
@@ -106,6 +108,8 @@ class Feed:
     def _open_table(self) -> dict[int, Position]:
         try:
             stored = self._sink.open(self._table)
+        except Outgrown:
+            return self._rebuild(f"has the columns of a version before {self._table.type.version}")
         except ForeignTable:
             if not is_private(self._projection, self._site.settings):
                 raise

@@ -4,13 +4,18 @@ from typing import Self
 
 import msgspec
 
-from pipeline.records.types import FieldType
+from pipeline.records.migrations import has_migrations
+from pipeline.records.types import FieldType, RecordType
 from pipeline.sinks.contract import SinkError, Table
 
 FORMAT = 1
 HIDDEN_KEY = "_key"
 RESERVED = "_pipeline"
 MOST_COLUMNS = 1_000
+
+
+class Outgrown(SinkError):
+    """A newer version of the table's type needs other columns. `clear` gives it those."""
 
 
 class Column(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -31,11 +36,13 @@ class Column(msgspec.Struct, frozen=True, omit_defaults=True):
         return f"{self.kind}({self.precision}, {self.scale})" if self.precision else self.kind
 
 
-class Layout(msgspec.Struct, frozen=True):
+class Layout(msgspec.Struct, frozen=True, omit_defaults=True):
     """Every stored column, the hidden key included."""
 
     columns: tuple[Column, ...]
     key: tuple[str, ...]
+    version: int = 1  # the newest of the row type that has written here
+    oldest: int = 1  # an older version's rows would lack a default or a migration
 
     @classmethod
     def of(cls, table: Table) -> Self:
@@ -52,7 +59,9 @@ class Layout(msgspec.Struct, frozen=True):
         columns = [Column.of(name, field) for name, field in fields.items()]
         if not table.key:
             columns.append(Column(HIDDEN_KEY, "bytes"))
-        return cls(tuple(columns), table.key or (HIDDEN_KEY,))
+        version = table.type.version
+        oldest = version if has_migrations(table.type, version - 1) else 1
+        return cls(tuple(columns), table.key or (HIDDEN_KEY,), version, oldest)
 
     @property
     def by_name(self) -> dict[str, Column]:
@@ -82,18 +91,25 @@ class Layout(msgspec.Struct, frozen=True):
             for column in self.columns
             if column.name not in theirs and not column.nullable and column.name != HIDDEN_KEY
         ]
-        _refuse(table, where, conflicts)
+        if wanted.version < self.oldest:
+            raise SinkError(
+                f"Table {table.name!r} in {where} holds {table.type.name} version {self.version}, and this "
+                f"code has version {wanted.version}. Deploy the newer type, or drop the table to go back."
+            )
+        _refuse(table, where, conflicts, Outgrown if wanted.version > self.version else SinkError)
         kept = [theirs[c.name] if c.name in theirs and not c.nullable else c for c in self.columns]
-        return type(self)((*kept, *(c for c in wanted.columns if c.name not in mine)), self.key)
+        columns = (*kept, *(c for c in wanted.columns if c.name not in mine))
+        oldest = wanted.version if self.needs_replay(table) else self.oldest
+        return type(self)(columns, self.key, max(self.version, wanted.version), oldest)
 
     def needs_replay(self, table: Table) -> str | None:
         """Why rows stored under this layout would be wrong with null in the table's new columns."""
         mine = self.by_name
-        for field in msgspec.structs.fields(table.type.cls):
-            has_value = field.default not in (None, msgspec.NODEFAULT)
-            has_value |= field.default_factory is not msgspec.NODEFAULT
-            if field.name not in mine and (has_value or not table.type.fields[field.name].nullable):
-                return f"its new column {field.name!r} needs a value in every row"
+        for name in table.type.fields:
+            if name not in mine and _has_value(table.type, name):
+                return f"its new column {name!r} needs a value in every row"
+        if table.type.version > self.version and has_migrations(table.type, self.version):
+            return f"its rows must be migrated from version {self.version}"
         return None
 
     def check_readable(self, table: Table, where: str) -> None:
@@ -112,9 +128,22 @@ class Layout(msgspec.Struct, frozen=True):
         ]
 
 
-def _refuse(table: Table, where: str, conflicts: list[str]) -> None:
+def _has_value(type: RecordType, name: str) -> bool:
+    """Whether a row from before the field was added may have anything but null in it."""
+    if sides := type.sides:
+        if name in sides.left.fields:
+            return _has_value(sides.left, name)
+        return _has_value(sides.right, name.removeprefix(sides.prefix))
+    [field] = (each for each in msgspec.structs.fields(type.cls) if each.name == name)
+    has_default = (
+        field.default not in (None, msgspec.NODEFAULT) or field.default_factory is not msgspec.NODEFAULT
+    )
+    return has_default or not type.fields[name].nullable
+
+
+def _refuse(table: Table, where: str, conflicts: list[str], error: type[SinkError] = SinkError) -> None:
     if conflicts:
-        raise SinkError(
+        raise error(
             f"Table {table.name!r} in {where} does not fit the projection: {'; '.join(conflicts)}. "
             "Undo the change, choose another name with materialize(..., table=...), or drop the table so "
             "that a worker rebuilds it."

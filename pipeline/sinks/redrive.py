@@ -13,6 +13,7 @@ from operator import attrgetter
 
 from pipeline.operators.letters import DeadLetter, safe_text
 from pipeline.plan.planner import Projection
+from pipeline.records.history import History
 from pipeline.records.types import record_type
 from pipeline.runtime.letterbox import Letterbox
 from pipeline.sinks.contract import Fenced, RowsRefused, Sink, SinkError, Table
@@ -46,9 +47,11 @@ class _LastWords:
         return any(not batch.at_end for batch in batches)
 
 
-def _offer(sink: Sink, table: Table, number: int, words: _LastWords, last: int) -> dict[int, str]:
+def _offer(
+    sink: Sink, table: Table, number: int, words: _LastWords, last: int, history: History
+) -> dict[int, str]:
     """For each offset that was the last word on its key: the table's objection, or "" if it took the row."""
-    translation, objections = Translation(table), dict[int, str]()
+    translation, objections = Translation(table, history), dict[int, str]()
     deadline = time.monotonic() + _PATIENCE
     while time.monotonic() < deadline:
         if words.advance():
@@ -101,7 +104,7 @@ def redrive_rows(
         for number, group in groupby(sorted(letters, key=partition_of), partition_of):
             by_offset = {letter.offset: letter for letter in group}
             words = _LastWords(reader, (topic, number), set(by_offset))
-            objections = _offer(sink, table, number, words, max(by_offset))
+            objections = _offer(sink, table, number, words, max(by_offset), box.history)
             for offset, letter in by_offset.items():
                 box.record(outcome := _outcome(letter, objections.get(offset)))
                 yield outcome

@@ -7,7 +7,8 @@ from pipeline.changelog.messages import Message
 from pipeline.operators.projection import FORMAT
 from pipeline.operators.shuffle import Key
 from pipeline.plan.planner import Projection
-from pipeline.records.rows import RowCodec
+from pipeline.records.history import History
+from pipeline.records.rows import RowCodec, UnreadableRow
 from pipeline.settings import Settings
 from pipeline.sinks.contract import Sink, SinkError, Table, Writes
 from pipeline.sinks.urls import open_sink
@@ -36,8 +37,8 @@ def latest(messages: Iterable[Message]) -> dict[bytes, Message]:
 
 
 class Translation:
-    def __init__(self, table: Table) -> None:
-        self._codec = RowCodec(table.type)
+    def __init__(self, table: Table, history: History | None = None) -> None:
+        self._codec = RowCodec(table.type, history)
         self._key = None if table.key is None else Key.of(table.type, table.key)
 
     def _keys(self, keys: list[bytes]) -> list[object]:
@@ -50,7 +51,10 @@ class Translation:
         present = {key: value for key, value in values.items() if value is not None}
         if any(value[:1] != FORMAT for value in present.values()):
             raise SinkError("The projection's topic has a record in another format. Upgrade this worker.")
-        rows = self._codec.unpack_many([value[1:] for value in present.values()])
+        try:
+            rows = self._codec.unpack_many([value[1:] for value in present.values()])
+        except UnreadableRow as error:
+            raise SinkError(str(error)) from None
         return Writes(
             self._keys(list(present)), rows, self._keys([key for key in values if key not in present])
         )

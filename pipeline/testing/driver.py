@@ -136,12 +136,12 @@ class Driver(Publishing[Receipt]):
             current.subtract([(key, before)] if before else [])
             current.update([(key, after)] if after else [])
         packed = [row for _, row in sorted(current.elements())]
-        return [type.as_dict(row) for row in RowCodec(type).unpack_many(packed)]
+        return [type.as_dict(row) for row in RowCodec(type, self._machine.history).unpack_many(packed)]
 
     def changes(self, name: str) -> list[Change]:
         """Each change so far to a projection or an output topic, as (before, after). A key's are in order."""
         type, history = self._history(name)
-        unpack = RowCodec(type).unpack
+        unpack = RowCodec(type, self._machine.history).unpack
         return [
             (type.as_dict(unpack(before)) if before else None, type.as_dict(unpack(after)) if after else None)
             for _, before, after in history
@@ -181,7 +181,7 @@ class Driver(Publishing[Receipt]):
 
     def _topic_history(self, output: TopicNode) -> list[tuple[bytes, bytes | None, bytes | None]]:
         messages, type = self._machine.log.records(output.topic), output.shape.type
-        changes = ChangeDecoder(type, self._machine.schemas).decode([message.value() for message in messages])
+        changes = ChangeDecoder(type, self._machine.history).decode([message.value() for message in messages])
         keys, pack = [message.key() or b"" for message in messages], RowCodec(type).pack
         befores, afters = ([row and pack(row) for row in rows] for rows in (changes.befores, changes.afters))
         if output.compacted:

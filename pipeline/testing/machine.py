@@ -8,6 +8,8 @@ from pipeline.operators.context import PartitionHalted
 from pipeline.plan.outline import check_change, outline
 from pipeline.plan.planner import Plan
 from pipeline.plan.topology import Topology
+from pipeline.plan.versions import check_versions, news
+from pipeline.records.history import History
 from pipeline.records.wire import MemorySchemas
 from pipeline.runtime.task import Task
 from pipeline.runtime.topics import published_types, topic_names
@@ -24,17 +26,23 @@ class Machine:
     def __init__(self, topology: Topology, partitions: int, now: int, max_failures: int) -> None:
         self.partitions, self.now, self._max_failures = partitions, now, max_failures
         self.log, self.schemas, self.metrics = MemoryLog(partitions), MemorySchemas(), Metrics()
+        self._histories: dict[str, History] = {}
         self.tasks: dict[tuple[str, int], Task] = {}
         self.halts: dict[tuple[str, int], PartitionHalted] = {}
         self._deploy(Plan(topology))
 
     def _deploy(self, plan: Plan) -> None:
+        history = self._histories.setdefault(plan.name, History(self.schemas))
+        for warning in check_versions(plan, history):
+            warnings.warn(warning, stacklevel=4)
         for type in published_types(plan):
             self.schemas.register(type.name, type.version, type.schema)
+        history.add(news(plan, history))
+        self.history = history
         self.plan, self._outline = plan, outline(plan)
         names = topic_names(plan)
         counts, sizes = dict.fromkeys(names, self.partitions), dict.fromkeys(names, _KAFKA_MAX_BYTES)
-        self.deployment = Deployment(plan, counts, sizes, self.schemas, self._max_failures)
+        self.deployment = Deployment(plan, counts, sizes, self.schemas, self._max_failures, deployed=history)
         self.restart()
 
     def redeploy(self, topology: Topology) -> None:
@@ -103,8 +111,8 @@ class Machine:
         return self.log.end(task.stage.topic, task.partition) - task.position
 
     def run(self) -> None:
-        """Process everything. Stages are in order, each after those that feed it, so one pass is enough."""
-        for at in list(self.tasks):
+        """Process everything. Stages are in order, so only one that feeds itself needs two turns."""
+        for at in [*self.tasks, *(at for at, task in self.tasks.items() if task.stage.resends)]:
             while self.feed(self.tasks[at]) | self.commit(self.tasks[at]):
                 pass
 

@@ -126,6 +126,9 @@ class CaughtUp:
             for stage in self._site.plan.stages.values():
                 ends = self._ends.get(stage.topic) or self._note_ends(stage.topic)
                 self._await(stage.name, ends, partial(self._stage_positions, ends))
+                if stage.resends:
+                    ends = self._note_ends(stage.topic)
+                    self._await(stage.name, ends, partial(self._stage_positions, ends))
             for projection in self._site.plan.projections.values():
                 self._await_projection(projection)
             if only_tables:

@@ -1,0 +1,132 @@
+"""What a deploy may do to the types of a plan, given the versions that were deployed before.
+
+A migration is code, so what it changes is found by trying it on made-up rows. That can miss a change that
+only some values bring about; stored rows are checked again as they are lifted.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+
+from pipeline.errors import DefinitionError
+from pipeline.plan import nodes
+from pipeline.plan.outline import rebuild_advice, refuse_change
+from pipeline.plan.planner import Plan
+from pipeline.plan.stored import all_types, pinned_fields, stored_types
+from pipeline.records.history import Deployed, History
+from pipeline.records.migrations import Converter, has_migrations
+from pipeline.records.plan import compile_plan
+from pipeline.records.resolution import plain
+from pipeline.records.samples import samples
+from pipeline.records.scalars import DecodeError
+from pipeline.records.schemas import same_schema
+from pipeline.records.types import RecordType, Sides
+
+
+def check_versions(plan: Plan, history: History) -> list[str]:
+    """Raises PlanChanged if rows that may be stored could not be read or retracted. Returns warnings."""
+    history.pinned = pinned_fields(plan)
+    sources = [node.type for node in plan.nodes if isinstance(node, nodes.SourceNode) and not node.external]
+    guarded = {(type.name, type.version) for type in (*stored_types(plan), *sources)}
+    types = all_types(plan)
+    in_use = {(type.name, type.version) for type in types}
+    problems, warnings = [], []
+    for type in types:
+        _check_chain(type, history)
+        for before in history.of(type.name):
+            if before.version == type.version:
+                if (type.name, type.version) in guarded and not _is_same(before, type):
+                    problems.append(f"{type.name} was edited, and still has version {type.version}")
+            elif before.retired or before.version > type.version or (type.name, before.version) in in_use:
+                continue
+            else:
+                if (type.name, type.version) in guarded:
+                    problems += _obstacles(type, before, history)
+                changed, pinned = _changed_fields(type, before, history), history.pinned.get(type.name, {})
+                what = f"the migration of {type.name} from version {before.version} changes"
+                problems += [
+                    f"{what} {field}, which is {pinned[field]}" for field in changed if field in pinned
+                ]
+                if changed and history.deployed(type.name, type.version) is None:
+                    warnings += [
+                        f"Step {node.name!r} must give the same results for a row before and after {what} "
+                        f"{', '.join(changed)}, or its retraction will not cancel it. {rebuild_advice(plan)}"
+                        for node in plan.nodes
+                        if isinstance(node, nodes.FunctionNode) and node.inputs[0].shape.type is type
+                    ]
+    refuse_change(plan, problems)
+    return warnings
+
+
+def news(plan: Plan, history: History) -> list[Deployed]:
+    """What the history must be told about this deploy."""
+    found = []
+    for type in all_types(plan):
+        now = Deployed.of(type)
+        if before := history.deployed(type.name, type.version):
+            migrations = tuple(sorted({*before.migrations, *now.migrations}))
+            schema = before.schema if same_schema(before.schema, now.schema) else now.schema
+            now = msgspec.structs.replace(now, schema=schema, migrations=migrations, rewrites=before.rewrites)
+        if now != before:
+            found.append(now)
+    return found
+
+
+def _is_same(before: Deployed, type: RecordType) -> bool:
+    return same_schema(before.schema, type.schema) and before.sides == Deployed.of(type).sides
+
+
+def _check_chain(type: RecordType, history: History) -> None:
+    """From the oldest migration on, whether or not this topology has met those versions."""
+    if not type.migrations:
+        return
+    first = min(type.migrations)
+    # If no such row was ever written, the steps after the last migration have nothing to be judged by.
+    until = type.version if history.find(type.name, first) else max(type.migrations) + 1
+    for gap in Converter(type, first, history).gaps(until):
+        raise DefinitionError(
+            f"There is a gap in the migrations: {gap}. Add one with @migration; if Avro's resolution is "
+            "enough, it may return the row as it is."
+        )
+
+
+def _obstacles(type: RecordType, before: Deployed, history: History) -> Iterator[str]:
+    if type.sides is None:
+        for gap in Converter(type, before.version, history).gaps(type.version):
+            yield f"{gap}. Add one; it can go once `pipeline schema migrate` has finished"
+    elif type.sides.outer and before.sides and _blurs_padding(type.sides, before.sides[1], history):
+        yield (
+            f"{type.sides.right.name} gives a value to a row of nulls, which in the stored rows of "
+            f"{type.name} cannot be told from no match"
+        )
+
+
+def _blurs_padding(sides: Sides, version: int, history: History) -> bool:
+    right, keys = sides.right, set(sides.on.values())
+    if version >= right.version or (schema := history.find(right.name, version)) is None:
+        return False
+    old = compile_plan(schema)
+    kept = {name: child for name, child in zip(old.names, old.children, strict=True) if name not in keys}
+    if not all(any(branch.kind == "null" for branch in child.children) for child in kept.values()):
+        return False
+    try:
+        row = Converter(right, version, history).row(next(samples(old)) | dict.fromkeys(kept))
+    except DecodeError:
+        return False  # so there is no such row, or it would halt its partition
+    return any(getattr(row, name) is not None for name in right.fields if name not in keys)
+
+
+def _changed_fields(type: RecordType, before: Deployed, history: History) -> list[str]:
+    """The fields that both versions have, and to which a migration was seen to give another value."""
+    if type.sides or not has_migrations(type, before.version):
+        return []
+    converter = Converter(type, before.version, history)
+    changed: dict[str, Any] = {}
+    for values in samples(compile_plan(before.schema)):
+        try:
+            lifted = plain(converter.row(values))
+        except DecodeError:
+            continue  # a migration need not take rows that could never be
+        changed |= {name: None for name, value in values.items() if lifted.get(name, value) != value}
+    return list(changed)
