@@ -242,43 +242,50 @@ class Backfill:
         self._work(report, gate, cut)
 
     def droppable(self) -> tuple[Plan, Belongings]:
-        """The backfill under way if there is one, and else the oldest generation that was replaced."""
+        """A drop that was cut short, else the backfill under way, else the oldest that was replaced."""
         found = self.generations
-        if found.candidate is None and not found.retired:
+        number = found.dropping or (
+            found.candidate.number if found.candidate else next(iter(found.retired), 0)
+        )
+        if not number:
             raise ReplayError(f"{self._plan.root} has no backfill under way, and no previous generation.")
-        number = found.candidate.number if found.candidate else found.retired[0]
         plan = self._plan.of_generation(number, backfilling=True)
-        if found.candidate and number in found.retired:
-            return plan, Belongings([], [], [])  # only its restoring is called off
-        return plan, belongings(self._cluster, plan)
+        return plan, Belongings([], [], []) if self._restoring(number) else belongings(self._cluster, plan)
+
+    def _restoring(self, number: int) -> bool:
+        candidate = self.generations.candidate
+        return candidate is not None and candidate.number == number and number in self.generations.retired
 
     def drop(self, plan: Plan) -> None:
-        seen, number = self.generations, plan.generation
+        """Of a generation that is being restored, only the shadow tables go."""
+        seen, number, keep = self.generations, plan.generation, self._restoring(plan.generation)
+
+        def withdraw(now: Generations) -> Generations:
+            if now.dropping == number:
+                return now
+            if now != seen:
+                raise ReplayError("The generations have changed meanwhile. Run this command again.")
+            retired = tuple(each for each in now.retired if keep or each != number)
+            return replace(now, candidate=None, retired=retired, dropping=None if keep else number)
+
         with databases(plan, self._settings) as found:
-            for sink, projections in found if seen.swapping else ():
-                for each in projections:
-                    try:
-                        table = altered(table_of(each), name=each.node.table)
-                        sink.check_ours(table, lambda owner: not owner.startswith(f"{plan.name}."))
-                    except ForeignTable:
-                        raise ReplayError(
-                            f"Table {each.node.table!r} has been swapped already. Finish with --swap, and "
-                            "then go back with --restore."
-                        ) from None
-
-            def withdraw(now: Generations) -> Generations:
-                if now.live != seen.live or now.candidate not in (seen.candidate, None):
-                    raise ReplayError("The generations have changed meanwhile. Run this command again.")
-                return replace(now, candidate=None)
-
+            tables = [(sink, each) for sink, projections in found for each in projections]
+            for sink, each in tables if seen.swapping else ():
+                try:
+                    table = altered(table_of(each), name=each.node.table)
+                    sink.check_ours(table, lambda owner: not owner.startswith(f"{plan.name}."))
+                except ForeignTable:
+                    raise ReplayError(
+                        f"Table {each.node.table!r} has been swapped already. Finish with --swap, and then "
+                        "go back with --restore."
+                    ) from None
             self._change(withdraw)
             self._await_workers(plan)
-            for sink, projections in found:
-                for each in projections:
-                    sink.drop(table_of(each), ownership(plan, each, self._settings))
-        if not (seen.candidate and number in seen.retired):
+            for sink, each in tables:
+                sink.drop(table_of(each), ownership(plan, each, self._settings))
+        if not keep:
             remove(self._cluster, belongings(self._cluster, plan))
-            self._change(lambda now: replace(now, retired=tuple(n for n in now.retired if n != number)))
+            self._change(lambda now: replace(now, dropping=None))
 
 
 def _begin_swap(number: int, now: Generations) -> Generations:
@@ -294,4 +301,6 @@ def _end_swap(number: int, old_code: str | None, now: Generations) -> Generation
         raise ReplayError(f"Generation {number} was dropped during its swap. Backfill again.")
     replaced = {*now.replaced_code, *([old_code] if old_code else ())} - {now.candidate.code}
     retired = [each for each in now.retired if each != number] + ([now.live] if old_code else [])
-    return Generations(now.format, number, now.latest, None, tuple(retired), tuple(sorted(replaced)))
+    return replace(
+        now, live=number, candidate=None, retired=tuple(retired), replaced_code=tuple(sorted(replaced))
+    )

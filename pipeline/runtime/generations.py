@@ -54,6 +54,7 @@ class Generations(_Header, frozen=True):
     candidate: Candidate | None = None
     retired: tuple[int, ...] = ()  # those that can still be restored, oldest first
     replaced_code: tuple[str, ...] = ()
+    dropping: int | None = None  # one whose deletion has begun
 
     @property
     def swapping(self) -> bool:
