@@ -1,0 +1,102 @@
+"""The formats that a source or an output can name. Their options settle what the data leaves open."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
+
+from pipeline.errors import DefinitionError
+from pipeline.records.types import FieldType, RecordType
+
+EpochUnit: TypeAlias = Literal["s", "ms", "us", "ns"]
+NANOS: dict[str, int] = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Format:
+    epoch_unit: EpochUnit | Mapping[str, EpochUnit] | None = None
+    time_zone: str | None = None
+
+    def __post_init__(self) -> None:
+        given = self.epoch_unit
+        for unit in given.values() if isinstance(given, Mapping) else [] if given is None else [given]:
+            if unit not in tuple(NANOS):
+                raise DefinitionError(f'An `epoch_unit` is "s", "ms", "us" or "ns", not {unit!r}.')
+        try:
+            if self.time_zone is not None:
+                ZoneInfo(self.time_zone)
+        except (ZoneInfoNotFoundError, ValueError, TypeError, OSError):
+            raise DefinitionError(
+                f'There is no time zone {self.time_zone!r}. Give a name such as "UTC" or "Europe/Paris".'
+            ) from None
+
+    @property
+    def name(self) -> str:
+        return f"{type(self).__name__}()"
+
+    def unit_of(self, field: str) -> int | None:
+        """The nanoseconds in one count of a time that is a bare number."""
+        unit = self.epoch_unit.get(field) if isinstance(self.epoch_unit, Mapping) else self.epoch_unit
+        return None if unit is None else NANOS[unit]
+
+    def check(self, type: RecordType) -> None:
+        """Raises DefinitionError if an option does not suit the type."""
+        for field in self.epoch_unit if isinstance(self.epoch_unit, Mapping) else ():
+            type.field(field, "epoch_unit")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Json(Format):
+    """Each value is one row as a JSON object, bare or in Kafka Connect's `schema` and `payload`.
+
+    epoch_unit: for times that are bare numbers; one for all, or a mapping from field to unit.
+    time_zone: for times that have none. Without these, such a record is a dead letter.
+    """
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConfluentAvro(Format):
+    """Each value is one row in Avro, after Confluent's frame. It needs a schema registry.
+
+    epoch_unit: for times that are plain longs. time_zone: for local timestamps.
+    """
+
+
+@dataclass(frozen=True, kw_only=True)
+class Debezium(Format):
+    """Debezium's change events for one table, in JSON with or without schemas, or in Confluent's Avro.
+
+    epoch_unit: for times in JSON without schemas, where the unit follows the column and is not sent.
+    time_zone: the zone of columns that have none.
+    decimals: the connector's `decimal.handling.mode`, for JSON without schemas, where "1234" could be either.
+    commit_time: a datetime field to fill with the time at which the database made the change.
+    placeholder: the connector's `unavailable.value.placeholder`.
+    """
+
+    time_zone: str | None = "UTC"
+    decimals: Literal["precise", "string"] | None = None
+    commit_time: str | None = None
+    placeholder: str = "__debezium_unavailable_value"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.decimals not in (None, "precise", "string"):
+            raise DefinitionError(f'`decimals` is "precise" or "string", not {self.decimals!r}.')
+        try:
+            self.placeholder_bytes()[0]
+        except (ValueError, AttributeError, IndexError):
+            raise DefinitionError(
+                f'`placeholder` is some text, or "hex:" and pairs of hex digits, not {self.placeholder!r}.'
+            ) from None
+
+    def placeholder_bytes(self) -> bytes:
+        text = self.placeholder
+        return bytes.fromhex(text[4:]) if text.startswith("hex:") else text.encode()
+
+    def check(self, type: RecordType) -> None:
+        super().check(type)
+        field = self.commit_time
+        if field is not None and type.field(field, "commit_time") != FieldType("datetime"):
+            raise DefinitionError(f"`commit_time` must be a datetime that is never None: {field} is not.")
+        if field in type.primary_key:
+            raise DefinitionError("`commit_time` cannot be in the primary key: each update would move it.")

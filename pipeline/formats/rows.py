@@ -1,0 +1,178 @@
+"""Foreign records as rows of our type, a column at a time.
+
+A column whose values are already of the right class is passed on untouched. These rows are not yet checked:
+packing them does that.
+"""
+
+from collections.abc import Callable, Sequence
+from datetime import date, datetime, time
+from decimal import Decimal
+from operator import itemgetter
+from types import NoneType
+from typing import Any
+from uuid import UUID
+
+import msgspec
+
+from pipeline.errors import suggest
+from pipeline.formats import scalars
+from pipeline.formats.choices import Format
+from pipeline.formats.forms import ANY, BRANCH, Form
+from pipeline.formats.opening import parse_json
+from pipeline.formats.scalars import Convert
+from pipeline.records.avsc import avro_name
+from pipeline.records.scalars import DecodeError, Misfit, wrong
+from pipeline.records.types import FieldType, RecordType, record_type
+
+_CLASSES = {
+    "bool": bool,
+    "int": int,
+    "float": float,
+    "str": str,
+    "bytes": bytes,
+    "datetime": datetime,
+    "date": date,
+    "time": time,
+    "uuid": UUID,
+    "decimal": Decimal,
+}
+
+
+class Rows:
+    """Makes the rows of one type from the records of one form. Every method raises Misfit."""
+
+    def __init__(self, type: RecordType, form: Form, format: Format, outer: str = "") -> None:
+        self._type, self._described = type, form is not ANY
+        self._converters = {
+            name: converter(field, form.field_form(name), format, outer or name)
+            for name, field in type.fields.items()
+        }
+        self._ready = {name: {NoneType, _ready(field)} for name, field in type.fields.items()}
+        self._declared = {field.name: field for field in msgspec.structs.fields(type.cls)}
+
+    def many(self, records: Sequence[Any]) -> list[Any]:
+        for kind in set(map(type, records)) - {dict}:
+            raise wrong("a record", next(record for record in records if type(record) is kind))
+        return self._type.build([self.column(name, records) for name in self._type.fields])
+
+    def column(self, name: str, records: Sequence[dict[str, Any]]) -> list[Any]:
+        convert, ready = self._converters[name], self._ready[name]
+        try:
+            try:
+                values = list(map(itemgetter(name), records))
+            except KeyError:
+                return [self._value(name, record) for record in records]
+            if ready.issuperset(map(type, values)):
+                return values
+            return [value if type(value) in ready else convert(value) for value in values]
+        except Misfit as misfit:
+            raise misfit.within(f".{name}") from None
+
+    def _value(self, name: str, record: dict[str, Any]) -> Any:
+        if name in record:
+            value = record[name]
+            return value if type(value) in self._ready[name] else self._converters[name](value)
+        declared = self._declared[name]
+        if declared.default is not msgspec.NODEFAULT:
+            return declared.default
+        if declared.default_factory is not msgspec.NODEFAULT:
+            return declared.default_factory()
+        # Writers of JSON leave nulls out. A schema leaves nothing out, so there a misspelling is likelier.
+        if self._type.fields[name].nullable and not self._described:
+            return None
+        others = [key[:60] for key in record if key not in self._type.fields and key[:1] != BRANCH][:40]
+        nearest = f". {suggest(name, others).rstrip('.?')}" if others else ""
+        raise Misfit(f"the record has no such field, and the type gives it no default{nearest}")
+
+
+def _ready(type: FieldType) -> Any:
+    return str if type.kind == "enum" and not type.enum else _CLASSES.get(type.kind)
+
+
+def converter(type: FieldType, form: Form, format: Format, field: str) -> Convert:
+    """From values of a form to those of a field. `field` is the outermost one, which options go by."""
+    if len(branches := form.branches) == 1:
+        return _converter(type, branches[0], format, field)
+    each = {branch: _converter(type, branch, format, field) for branch in (*branches, ANY)}
+    return lambda value: each[form.branch_of(value)](value)
+
+
+def _converter(type: FieldType, form: Form, format: Format, field: str) -> Convert:
+    match type.kind:
+        case "int":
+            return scalars.whole(form, format)
+        case "float":
+            return scalars.real(form, format)
+        case "decimal":
+            return scalars.decimal(form, format, type.scale)
+        case "datetime":
+            return scalars.moment(form, format, field)
+        case "date":
+            return scalars.day(form, format)
+        case "time":
+            return scalars.time_of_day(form, format, field)
+        case "bytes":
+            return scalars.binary
+        case "uuid":
+            return scalars.uuid
+        case "enum" if type.enum:
+            members = {member.value: member for member in type.enum}
+            return lambda value: _member(members, value)
+        case "list" | "map" if type.item:
+            return _collection(type.kind, converter(type.item, form.item, format, field))
+        case "record":
+            # A column of JSON comes as text, and its schema says nothing of what is in it.
+            rows = Rows(record_type(type.records[0]), form if form.kind == "record" else ANY, format, field)
+            return lambda value: rows.many([_structured(value)])[0]
+        case "union":
+            return _union([record_type(cls) for cls in type.records], form, format, field)
+    return lambda value: value
+
+
+def _member(members: dict[str, Any], value: Any) -> Any:
+    if type(value) is not str or value not in members:
+        raise Misfit(f"expected one of {', '.join(members)}")
+    return members[value]
+
+
+def _structured(value: Any) -> Any:
+    try:
+        return parse_json(value.encode()) if type(value) is str else value
+    except DecodeError:
+        return value
+
+
+def _collection(kind: str, convert: Convert) -> Convert:
+    def each(value: Any) -> Any:
+        value = _structured(value)
+        try:
+            if kind == "list" and type(value) is list:
+                return [None if item is None else convert(item) for item in value]
+            if kind == "map" and type(value) is dict:
+                return {key: None if item is None else convert(item) for key, item in value.items()}
+        except Misfit as misfit:
+            raise misfit.within("[...]") from None
+        raise wrong(f"a {kind}", value)
+
+    return each
+
+
+def _union(members: list[RecordType], form: Form, format: Format, field: str) -> Convert:
+    """The branch goes by the record's name, never by its fields. In JSON it is the one key of an object."""
+    inner = form if form.kind == "record" else ANY
+    readers: dict[str, Callable[[list[Any]], list[Any]]] = {}
+    short = [member.name.rpartition(".")[2] for member in members]
+    for member, last in zip(members, short, strict=True):
+        names = [member.name, avro_name(member.name), *([last] if short.count(last) == 1 else [])]
+        readers |= dict.fromkeys(names, Rows(member, inner, format, field).many)
+
+    def convert(value: Any) -> Any:
+        name = inner.name
+        if not name and type(value) is dict and len(value) == 1:
+            [(name, value)] = value.items()
+        if read := readers.get(name) or readers.get(name.rpartition(".")[2]):
+            return read([value])[0]
+        known = " or ".join(member.name for member in members)
+        raise Misfit(f'expected a record named {known}; in JSON, as in {{"{members[0].name}": {{...}}}}')
+
+    return convert

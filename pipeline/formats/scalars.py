@@ -1,0 +1,176 @@
+"""Single foreign values as our own: times, decimals and bytes, in each spelling that writers use.
+
+Nothing is guessed. Where a value could mean two things, the refusal names the option that settles it.
+"""
+
+import re
+from base64 import b64decode
+from collections.abc import Callable
+from datetime import UTC, date, datetime, time, timedelta
+from decimal import Decimal
+from typing import Any
+from uuid import UUID
+from zoneinfo import ZoneInfo
+
+from pipeline.formats.choices import Debezium, Format
+from pipeline.formats.forms import Form
+from pipeline.records.fields import MAX_PRECISION
+from pipeline.records.scalars import EPOCH, MAX_MICROS, MICROSECOND, MIN_MICROS, Misfit, wrong
+
+Convert = Callable[[Any], Any]
+"""Takes a value that is not None. Raises Misfit."""
+
+_NUMBER = re.compile(r"-?[0-9]+(\.[0-9]+)?([eE][-+]?[0-9]{1,6})?")
+_NOT_FINITE = ("NaN", "Infinity", "-Infinity")
+_DAY = 86_400_000_000
+_OUT_OF_RANGE = "the time is infinite, or outside the years 1 to 9999 (is its unit right?)"
+
+
+def _micros(count: Any, unit: int | None, format: Format) -> int:
+    if type(count) not in (int, float, Decimal):
+        raise wrong("a time, as ISO 8601 text or a number", count)
+    if not unit:
+        raise Misfit(f'the time is a number with no unit; give {format.name} one, as in epoch_unit="ms"')
+    if not -1e30 < count < 1e30:
+        raise Misfit(_OUT_OF_RANGE)
+    return count * unit // 1_000 if type(count) is int else round(Decimal(str(count)) * unit / 1_000)
+
+
+def moment(form: Form, format: Format, field: str) -> Convert:
+    unit = _DAY * 1_000 if form.meaning == "date" else form.unit or format.unit_of(field)
+    name = format.time_zone or ("UTC" if form.meaning == "connect" else None)
+    zone = None if name is None else UTC if name == "UTC" else ZoneInfo(name)
+    local = form.meaning in ("local", "connect", "date")
+    # Debezium writes a column with no zone as a count, and one with a zone as text.
+    counts_local = local or (isinstance(format, Debezium) and not form.meaning)
+
+    def place(naive: datetime) -> datetime:
+        if zone is None:
+            raise Misfit(f'the time has no zone; give {format.name} one, as in time_zone="UTC"')
+        return naive.replace(tzinfo=zone)
+
+    def convert(value: Any) -> datetime:
+        if type(value) is str:
+            try:
+                found = datetime.fromisoformat(value)
+            except ValueError:
+                raise Misfit("the text is not an ISO 8601 time in the years 1 to 9999") from None
+            return place(found) if local or found.tzinfo is None else found
+        micros = _micros(value, unit, format)
+        if not MIN_MICROS <= micros <= MAX_MICROS:
+            raise Misfit(_OUT_OF_RANGE)
+        found = EPOCH + MICROSECOND * micros
+        return place(found) if counts_local and zone is not UTC else found
+
+    return convert
+
+
+def day(form: Form, format: Format) -> Convert:
+    counted = form.meaning == "date" or (isinstance(format, Debezium) and not form.meaning)
+
+    def convert(value: Any) -> date:
+        try:
+            if type(value) is str:
+                return date.fromisoformat(value.removesuffix("Z"))
+            if type(value) is int and counted:
+                return EPOCH.date() + timedelta(days=value)
+        except (ValueError, OverflowError):
+            raise Misfit("it is not an ISO 8601 date in the years 1 to 9999") from None
+        raise wrong("a date, such as 2024-02-29", value)
+
+    return convert
+
+
+def time_of_day(form: Form, format: Format, field: str) -> Convert:
+    unit = form.unit or format.unit_of(field)
+
+    def convert(value: Any) -> time:
+        if type(value) is str:
+            try:
+                return time.fromisoformat(value.removesuffix("Z"))
+            except ValueError:
+                raise Misfit("the text is not an ISO 8601 time of day") from None
+        if not 0 <= (micros := _micros(value, unit, format)) < _DAY:
+            raise Misfit("the time of day is outside the day")
+        return (EPOCH + MICROSECOND * micros).time()
+
+    return convert
+
+
+def binary(value: Any) -> bytes:
+    if type(value) is bytes:
+        return value
+    if type(value) is not str:
+        raise wrong("bytes, or base64 text", value)
+    try:
+        return b64decode(value, validate=True)
+    except ValueError:
+        raise Misfit("the text is not base64") from None
+
+
+def _unscaled(value: Any, scale: Any) -> Decimal:
+    data = binary(value)
+    if not 0 < len(data) <= MAX_PRECISION or type(scale) is not int or abs(scale) > 100 * MAX_PRECISION:
+        raise Misfit("the bytes are not those of a decimal")
+    return Decimal(f"{int.from_bytes(data, signed=True)}E{-scale}")
+
+
+def decimal(form: Form, format: Format, scale: int | None) -> Convert:
+    """`scale` is the reader's own, which is all there is to go by for Debezium's JSON without schemas."""
+    unsaid = isinstance(format, Debezium) and form.kind == "any"
+    mode = format.decimals if isinstance(format, Debezium) else None
+
+    def from_text(value: str) -> Decimal:
+        number = _NUMBER.fullmatch(value)
+        if unsaid and mode != "string" and len(value) % 4 == 0 and not set(value) & set(".-"):
+            if number and mode is None:
+                raise Misfit(
+                    "the text could be digits or base64; give Debezium() the connector's "
+                    'decimal.handling.mode, as in decimals="precise"'
+                )
+            if scale is None:
+                raise Misfit("the scale of this decimal is not sent; make the field a Decimal of that scale")
+            return _unscaled(value, scale)
+        if not number:
+            raise Misfit("the text is not a number")
+        return Decimal(value)
+
+    def convert(value: Any) -> Decimal:
+        if type(value) is dict and value.keys() >= {"scale", "value"}:
+            return _unscaled(value["value"], value["scale"])
+        if type(value) in (int, float, Decimal):
+            return Decimal(str(value))
+        if form.meaning == "decimal":
+            return _unscaled(value, form.scale)
+        if type(value) is str:
+            return from_text(value)
+        raise wrong("a number", value)
+
+    return convert
+
+
+def real(form: Form, format: Format) -> Convert:
+    exact = decimal(form, format, None)
+    return lambda value: float(value if type(value) is float or value in _NOT_FINITE else exact(value))
+
+
+def whole(form: Form, format: Format) -> Convert:
+    exact = decimal(form, format, None)
+
+    def convert(value: Any) -> int:
+        # Writers quote 64-bit numbers, which JavaScript would round. A float that large has been rounded.
+        if type(value) is bool or (type(value) is float and not abs(value) < 2**53):
+            raise wrong("int", value)
+        number = exact(value)
+        if not (number.is_finite() and number.adjusted() < 20 and number == number.to_integral_value()):
+            raise Misfit("expected a whole number of up to 64 bits")
+        return int(number)
+
+    return convert
+
+
+def uuid(value: Any) -> UUID:
+    try:
+        return UUID(bytes=value) if type(value) is bytes else UUID(value)
+    except (ValueError, AttributeError, TypeError):
+        raise Misfit("it is not a UUID") from None
