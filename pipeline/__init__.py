@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from pipeline.changelog.merge import Append, Changelog, Ledger, Snapshot, Upsert
     from pipeline.errors import BrokerError, DefinitionError, PipelineError, RowError, SettingsError
+    from pipeline.formats.avsc import record_from_avsc
+    from pipeline.formats.choices import ConfluentAvro, Debezium, Json
     from pipeline.operators.aggregates import (
         Avg,
         Count,
@@ -34,6 +36,8 @@ if TYPE_CHECKING:
 _HOMES = {
     "changelog.merge": "Append Changelog Ledger Snapshot Upsert",
     "errors": "BrokerError DefinitionError PipelineError RowError SettingsError",
+    "formats.avsc": "record_from_avsc",
+    "formats.choices": "ConfluentAvro Debezium Json",
     "operators.aggregates": "Avg Count CountDistinct First Last Max Min Percentile Sum",
     "operators.context": "PartitionHalted",
     "operators.custom": "SumsAggregate ValuesAggregate",
@@ -50,11 +54,12 @@ _HOMES = {
 }
 
 __all__ = [
-    "Append", "AsyncPublisher", "Avg", "BrokerError", "Calendar", "Changelog", "Count", "CountDistinct",
-    "DeadLetter", "DefinitionError", "First", "Hopping", "Last", "Late", "Ledger", "Max", "Min",
-    "PartitionHalted", "Percentile", "PipelineError", "PlanChanged", "Precision", "PublishError", "Publisher",
-    "RowError", "Session", "SettingsError", "Snapshot", "Stream", "Sum", "SumsAggregate", "Topology",
-    "Tumbling", "Upsert", "ValuesAggregate", "migration", "record",
+    "Append", "AsyncPublisher", "Avg", "BrokerError", "Calendar", "Changelog", "ConfluentAvro", "Count",
+    "CountDistinct", "DeadLetter", "Debezium", "DefinitionError", "First", "Hopping", "Json", "Last", "Late",
+    "Ledger", "Max", "Min", "PartitionHalted", "Percentile", "PipelineError", "PlanChanged", "Precision",
+    "PublishError", "Publisher", "RowError", "Session", "SettingsError", "Snapshot", "Stream", "Sum",
+    "SumsAggregate", "Topology", "Tumbling", "Upsert", "ValuesAggregate", "migration", "record",
+    "record_from_avsc",
 ]  # fmt: skip
 
 

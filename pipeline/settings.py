@@ -16,7 +16,7 @@ from pipeline.durations import SECOND, duration_micros
 from pipeline.errors import SettingsError, suggest
 
 FILE = "pipeline.toml"
-_KAFKA_VARIABLE = "PIPELINE_KAFKA_"
+_TABLES = ("kafka", "registry")  # properties that are passed on to a client
 _SECRET_PROPERTY = re.compile(r"password|passphrase|secret|key\.pem|jaas|oauthbearer\.(config|extensions)")
 _ADDRESS = re.compile(r"(\w+://)?(\[[0-9A-Za-z:.%]+\]|[\w.-]+)(:(?P<port>\d{1,5}))?")
 
@@ -27,6 +27,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     brokers: str = "127.0.0.1:9092"
     kafka: dict[str, str] = {}
     registry_url: str | None = None
+    registry: dict[str, str] = {}
     prefix: str = ""
     create_topics: bool = True
     state_dir: Path = Path(".pipeline")
@@ -44,17 +45,18 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     def load(cls, **flags: Any) -> "Settings":
         """Merges the flags that are not None, the environment and ./pipeline.toml. Raises SettingsError."""
         values: dict[str, Any] = {}
-        kafka: dict[str, str] = {}
+        tables: dict[str, Any] = {name: {} for name in _TABLES}
         for name, value, origin in (*_from_file(), *_from_environment(), *_from_flags(flags)):
             if name not in _PARSERS:
                 raise SettingsError(f"{origin} is not a setting. {suggest(name, _PARSERS)}")
             try:
                 values[name] = _PARSERS[name](value)
             except ValueError as error:
-                shown = "" if name in ("kafka", "sink", "registry_url") else f" is {_hide(value)!r}, but"
+                shown = "" if name in (*_TABLES, "sink", "registry_url") else f" is {_hide(value)!r}, but"
                 raise SettingsError(f"{origin}{shown} must be {error}.") from None
-            kafka |= values.pop("kafka", {})
-        return cls(**values, kafka=kafka)
+            if name in tables:
+                tables[name] |= values.pop(name)
+        return cls(**values, **tables)
 
     @property
     def sink_url(self) -> str:
@@ -64,6 +66,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         for name in self.__struct_fields__:
             if name == "kafka":
                 yield name, {key: "***" if is_secret(key) else value for key, value in self.kafka.items()}
+            elif name == "registry":
+                yield name, dict.fromkeys(self.registry, "***")
             else:
                 yield name, _hide(getattr(self, name))
 
@@ -103,12 +107,13 @@ def _from_environment() -> Iterator[tuple[str, Any, str]]:
         variable = f"PIPELINE_{name.upper()}"
         value = os.environ.get(variable)
         # Compose files and CI leave unset variables empty. Only the prefix has a use for an empty value.
-        if name != "kafka" and value is not None and (value or name == "prefix"):
+        if name not in _TABLES and value is not None and (value or name == "prefix"):
             yield name, value, variable
     for variable, value in sorted(os.environ.items()):
-        if variable.startswith(_KAFKA_VARIABLE) and value:
-            name = variable.removeprefix(_KAFKA_VARIABLE).lower().replace("_", ".")
-            yield "kafka", {name: value}, variable
+        for table in _TABLES:
+            name = variable.removeprefix(f"PIPELINE_{table.upper()}_")
+            if name != variable and value and variable != "PIPELINE_REGISTRY_URL":
+                yield table, {name.lower().replace("_", "."): value}, variable
 
 
 def _from_flags(flags: Mapping[str, Any]) -> Iterator[tuple[str, Any, str]]:
@@ -130,7 +135,7 @@ def _brokers(value: Any) -> str:
 
 def _properties(value: Any, under: str = "") -> dict[str, str]:
     if not isinstance(value, Mapping):
-        raise ValueError("a table of librdkafka properties")
+        raise ValueError("a table of the client's properties")
     flat: dict[str, str] = {}
     for key, item in value.items():
         # TOML reads an unquoted dotted key as nested tables.
@@ -194,6 +199,7 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "brokers": _brokers,
     "kafka": _properties,
     "registry_url": _url,
+    "registry": _properties,
     "prefix": _prefix,
     "create_topics": _boolean,
     "state_dir": _path,

@@ -55,6 +55,11 @@ def publish(
         raise DefinitionError(
             f"The source {source} is external: its topic belongs to someone else, so it is never written to."
         )
+    if target.format is not None:
+        raise DefinitionError(
+            f"The source {source} is in {target.format.name}, and this command writes our envelope, which "
+            "the topic's other readers could not read. Use the producer that feeds the topic."
+        )
     is_snapshot = isinstance(target.merge, Snapshot)
     options = ReadOptions(
         format=format,

@@ -62,7 +62,9 @@ def record_from_avsc(
         wanted = list(form.fields) if fields is None else [fields] if isinstance(fields, str) else fields
         for field in wanted:
             if field not in form.fields:
-                raise DefinitionError(f"{form.name} has no field {field!r}. {suggest(str(field), form.fields)}")
+                raise DefinitionError(
+                    f"{form.name} has no field {field!r}. {suggest(str(field), form.fields)}"
+                )
         plain = _Classes(form).plain(form, wanted)
         options: dict[str, Any] = {"primary_key": primary_key, "partition_by": partition_by, "time": time}
         return record(name or form.name, version=version, **options)(plain)

@@ -26,7 +26,8 @@ from pipeline.records.wire import Op, SchemaStore
 
 _APPEND, _RETRACT, _CORRECT, _UPSERT, _DELETE = map(int, list(Op)[:5])
 _OF_ANY_SIZE = ("str", "bytes", "list", "map", "record", "union")
-_ZEROS = (None, 0, "", b"", b"\0", "AA==", "1970-01-01T00:00:00Z", "1970-01-01T00:00:00.000000Z", [], {})
+_EPOCHS = ("1970-01-01T00:00:00Z", "1970-01-01T00:00:00.000000Z")
+_ZEROS: tuple[Any, ...] = (None, 0, "", b"", b"\0", "AA==", *_EPOCHS, [], {})
 _NEEDS_OLD_ROW = (
     "so the old row cannot be retracted. Use Upsert(), with a primary key, or give the table "
     "REPLICA IDENTITY FULL"
@@ -94,7 +95,7 @@ class DebeziumDecoder(RowDecoder):
                 "it is not a change event, whose `op` is c, r, u, d, t or m. If the connector flattens "
                 "events (ExtractNewRecordState), use Json() or ConfluentAvro()"
             )
-        before = event.get("before") if op in ("u", "d") else None
+        before: Any = event.get("before") if op in ("u", "d") else None
         if op == "d":
             return self._delete(form, index, before, events, key), None
         if type(after := event.get("after")) is not dict:
@@ -104,7 +105,9 @@ class DebeziumDecoder(RowDecoder):
         unsent = [name for name, marks in self._placeholders.items() if after.get(name) in marks]
         if self._by_key:
             events.ops[index] = _UPSERT
-            if type(before) is dict and any(before.get(name) != after.get(name) for name in self.type.primary_key):
+            if type(before) is dict and any(
+                before.get(name) != after.get(name) for name in self.type.primary_key
+            ):
                 self._note_displaced(form, index, before, after, events)
         else:
             events.ops[index] = _CORRECT if op == "u" else _APPEND

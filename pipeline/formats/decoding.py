@@ -62,7 +62,9 @@ class RowDecoder:
         if max(map(len, filter(None, values)), default=0) > MAX_ROW_BYTES:
             for index, value in enumerate(values):
                 if value and len(value) > MAX_ROW_BYTES:
-                    events.failures[index] = DecodeError(f"it has {len(value):,} bytes, over {MAX_ROW_BYTES:,}")
+                    events.failures[index] = DecodeError(
+                        f"it has {len(value):,} bytes, over {MAX_ROW_BYTES:,}"
+                    )
         self.opener.forget_missing()
         for form, group in self.opener.open_many(values, events.failures, list(events.failures)).items():
             self._read(form, group, events, keys)

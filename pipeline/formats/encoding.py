@@ -40,7 +40,12 @@ class PlainEncoder:
     def __init__(self, topic: str, type: RecordType, format: Format, frames: Mapping[str, bytes]) -> None:
         self._type, self._key = type, _key_type(type)
         self._avro = isinstance(format, ConfluentAvro)
+        self._widest = 4 if self._avro else _widest(type)
         self._frames = frames.get(f"{topic}-key", b""), frames.get(f"{topic}-value", b"")
+
+    def most_bytes(self, packed_size: int) -> int:
+        """A bound on a row's key and value. At worst each packed byte is a field, named and spelled out."""
+        return 2 * packed_size * self._widest
 
     def keys(self, rows: Sequence[Any]) -> list[bytes] | list[None]:
         if self._key is not None:
@@ -57,6 +62,17 @@ class PlainEncoder:
         if self._avro:
             return row_codec(type).encode_many(rows, frame)
         return [_json(_object(type, row)) for row in rows]
+
+
+def _widest(type: RecordType) -> int:
+    """The most JSON that one packed byte can become."""
+    widths = [0]
+    for name, field in type.fields.items():
+        while field.item:
+            field = field.item
+        inner = [len(each.name) + _widest(each) for each in map(record_type, field.records)]
+        widths.append(len(name) + 48 + max([field.precision, *map(len, field.symbols), *inner]))
+    return max(widths)
 
 
 def _object(type: RecordType, row: Any) -> dict[str, Any]:

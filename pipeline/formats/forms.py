@@ -160,7 +160,8 @@ def connect_form(schema: Any, depth: int = 0) -> Form:
         return ANY
     if depth > MAX_DEPTH:
         raise ValueError(TOO_DEEP)
-    form = Form(_CONNECT_KINDS.get(schema["type"], schema["type"]), name=schema.get("name") or "")
+    kind: str = schema["type"]
+    form = Form(_CONNECT_KINDS.get(kind, kind), name=schema.get("name") or "")
     _mean(form, form.name, schema.get("parameters") or {})
     form.fields = {each["field"]: connect_form(each, depth + 1) for each in schema.get("fields") or ()}
     if form.kind in ("array", "map"):

@@ -23,6 +23,8 @@ Convert = Callable[[Any], Any]
 _NUMBER = re.compile(r"-?[0-9]+(\.[0-9]+)?([eE][-+]?[0-9]{1,6})?")
 _NOT_FINITE = ("NaN", "Infinity", "-Infinity")
 _DAY = 86_400_000_000
+# Debezium's infinite times lie from here outwards. In nanoseconds they would pass for the year 2262.
+_INFINITY = 9_223_372_036_825_200_000
 _OUT_OF_RANGE = "the time is infinite, or outside the years 1 to 9999 (is its unit right?)"
 
 
@@ -31,7 +33,7 @@ def _micros(count: Any, unit: int | None, format: Format) -> int:
         raise wrong("a time, as ISO 8601 text or a number", count)
     if not unit:
         raise Misfit(f'the time is a number with no unit; give {format.name} one, as in epoch_unit="ms"')
-    if not -1e30 < count < 1e30:
+    if not -_INFINITY < count < _INFINITY:
         raise Misfit(_OUT_OF_RANGE)
     return count * unit // 1_000 if type(count) is int else round(Decimal(str(count)) * unit / 1_000)
 

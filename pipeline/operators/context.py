@@ -61,6 +61,7 @@ class Context:
     tallies: Counter[tuple[Tally, str]] = field(default_factory=Counter)
     redriving: bool = False
     history: History = field(default_factory=History)
+    sources: tuple[str, int, Sequence[int]] | None = None  # see `source`: topic, partition, offsets
     _runs: dict[str, tuple[int, Origin]] = field(default_factory=dict)
 
     def codec(self, type: RecordType) -> RowCodec:
@@ -70,6 +71,13 @@ class Context:
     def origin(self, index: int) -> Origin:
         offset = self.position if index == DERIVED else self.messages[index].offset()
         return Origin(self.topic, self.partition, offset)
+
+    def source(self, index: int) -> Origin:
+        """The origin to tell a person: for a record that was regrouped or redriven, where it first came."""
+        if self.sources is None or index == DERIVED:
+            return self.origin(index)
+        topic, partition, offsets = self.sources
+        return Origin(topic, partition, offsets[index])
 
     def count(self, tally: Tally, step: str, amount: int = 1) -> None:
         if amount:
@@ -94,7 +102,7 @@ class Context:
         if not self.redriving:
             self._runs[step] = length + 1, first
         self.count(Tally.DEAD_LETTERS, step)
-        self.mailbox.post(step=step, **origin._asdict(), error=error, **content)
+        self.mailbox.post(step=step, **self.source(index)._asdict(), error=error, **content)
 
     def succeeded(self, step: str) -> None:
         if self._runs:

@@ -84,7 +84,7 @@ class Intake(Step):
     def read(self) -> None:
         context, messages = self.context, self.context.messages
         values = list(map(type(messages[0]).value, messages))
-        changes = self._decoder.decode(values, ids=self._reading.dedupe is not None)
+        changes = self._decode(values)
         for index, error in sorted(changes.failures.items()):
             if isinstance(error, NewerVersion | SchemaConflict):
                 raise PartitionHalted(context.origin(index), str(error))
@@ -110,6 +110,9 @@ class Intake(Step):
         halves = self._merger.merge(self._arrivals)
         self._write_letters()
         self.emit(halves)
+
+    def _decode(self, values: list[bytes | None]) -> Changes:
+        return self._decoder.decode(values, ids=self._reading.dedupe is not None)
 
     def _log_times(self) -> list[int]:
         times = running_max(self._note.log_time, log_times(self.context.messages))[1:]

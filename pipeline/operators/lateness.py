@@ -27,7 +27,7 @@ class LimitLateness(Step):
                 reason = (
                     f"more than {duration_text(limit)} behind its partition's clock, {from_micros(clock)}"
                 )
-                context.send_late(self.name, context.origin(origin), row, weight, reason)
+                context.send_late(self.name, context.source(origin), row, weight, reason)
         self.emit(halves.where(in_time))
 
     def flush(self, progress: Progress) -> Progress:

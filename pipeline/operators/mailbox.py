@@ -68,6 +68,10 @@ class Mailbox:
     def is_open(self, id: str) -> bool:
         return self._store.get(OPEN_LETTERS + id.encode()) is not None
 
+    def watch_of(self, id: str) -> bytes | None:
+        """The key that an open letter was posted with, unless it has been overtaken."""
+        return msgspec.msgpack.decode(self._store.get(OPEN_LETTERS + id.encode()) or b"", type=_Entry).watched
+
     def close(self, letter: DeadLetter, refusal: str = "") -> bool:
         """Close an open letter. Returns whether it may re-enter its step."""
         entry = msgspec.msgpack.decode(self._store.get(OPEN_LETTERS + letter.id.encode()) or b"", type=_Entry)

@@ -20,7 +20,7 @@ from pipeline.errors import RowError
 from pipeline.formats.decoding import RowDecoder
 from pipeline.metrics import Tally
 from pipeline.operators.clock import running_max
-from pipeline.operators.context import Context, Origin, Progress
+from pipeline.operators.context import Context, Progress
 from pipeline.operators.inbox import Inbox, Upstream
 from pipeline.operators.letters import DeadLetter, describe
 from pipeline.operators.shuffle import Destination, Parcel, Receiver, Sender, cut
@@ -84,18 +84,12 @@ class _Note(msgspec.Struct, array_like=True):
 
 class RegroupedMerge(Receiver):
     def __init__(
-        self,
-        name: str,
-        context: Context,
-        merge: Merge,
-        schemas: SchemaStore,
-        decoder: RowDecoder,
-        partitions: int,
+        self, name: str, context: Context, merge: Merge, decoder: RowDecoder
     ) -> None:
         super().__init__(name, context)
-        self._decoder, self._type, self._partitions = decoder, decoder.type, partitions
-        self._codec = RowCodec(decoder.type, schemas)
-        self._merger = build_merger(merge, decoder.type, context.store, self)
+        self._decoder, self._type = decoder, decoder.type
+        self._codec = context.codec(decoder.type)
+        self._merger = build_merger(merge, self._codec, context.store, self)
         self._note = self.load_note(_Note)
         self._arrivals = Arrivals([], [], [], [], {}, list)
         self._refused: dict[int, Exception] = {}
@@ -121,9 +115,12 @@ class RegroupedMerge(Receiver):
         context.messages, context.clock, context.sources = messages, clock, None
 
     def redrive(self, letter: DeadLetter, codec: RowCodec) -> None:
+        primary = self.context.mailbox.watch_of(letter.id) or b""
         if self.context.mailbox.close(letter):
-            primary = self.context.mailbox.closed_key
             self.emit(self._merge([(RECORD, primary, letter.value, letter.key, letter.offset, 0, 0)]))
+
+    def renew(self, key: bytes, value: bytes) -> None:
+        self.context.store.put(key, self._codec.current(value))
 
     def _truncate(self) -> Halves:
         context = self.context
@@ -165,7 +162,9 @@ class RegroupedMerge(Receiver):
             if at in events.failures:
                 self.refuse(index, events.failures[at])
             elif key != run[index][1]:
-                self.refuse(index, RowError("Its primary key is no longer read as it was when it first came."))
+                self.refuse(
+                    index, RowError("Its primary key is no longer read as it was when it first came.")
+                )
             elif at in events.unfinished:
                 unfinished[index] = events.unfinished[at]
         return unfinished

@@ -1,15 +1,21 @@
-"""Writes a stream to an output topic, in our envelope: as a full changelog, or as the latest row a key."""
+"""Writes a stream to an output topic: as a full changelog, or as the latest row a key.
 
-from dataclasses import dataclass
+Plain rows, with no envelope to say what they do, can only be the latter, or rows that are never retracted.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from pipeline.changelog.halves import DERIVED
 from pipeline.changelog.messages import Outgoing
 from pipeline.errors import RowError
+from pipeline.formats.choices import Format
+from pipeline.formats.encoding import PlainEncoder
 from pipeline.operators.context import Context, Progress
 from pipeline.operators.projection import NetByKey, Tallying
 from pipeline.operators.shuffle import Key
-from pipeline.records.keys import Placement
+from pipeline.records.keys import Placement, murmur2_partitions
 from pipeline.records.types import RecordType
 from pipeline.records.wire import ChangeEncoder, Op, new_id
 
@@ -22,12 +28,15 @@ class OutputTopic:
     partitions: int
     max_bytes: int
     source: str  # for the envelope
+    format: Format | None = None
+    frames: Mapping[str, bytes] = field(default_factory=dict)  # by subject
 
 
 class _Writer:
     def __init__(self, context: Context, type: RecordType, topic: OutputTopic) -> None:
         self._context, self._topic = context, topic
-        self._encoder, self.placement = ChangeEncoder(type, source=topic.source), Placement(type)
+        frame = topic.frames.get(f"{topic.name}-value")
+        self._encoder, self.placement = ChangeEncoder(type, source=topic.source, frame=frame), Placement(type)
         self.room = topic.max_bytes - _OVERHEAD
 
     def too_large(self, size: int) -> RowError:
@@ -35,6 +44,10 @@ class _Writer:
             f"The row and its key take {size:,} bytes, and {self._topic.name} has room for {self.room:,}. "
             "Raise the topic's max.message.bytes and restart, or make the row smaller."
         )
+
+    def surely_fits(self, packed_size: int) -> bool:
+        """A key is made of the row's fields, so only a large row is worth measuring exactly."""
+        return 8 * packed_size < self.room
 
     def sizes(self, rows: list[Any], packed: list[bytes]) -> list[int]:
         keys = self.placement.keys(rows)
@@ -58,20 +71,52 @@ class _Writer:
         ]
 
 
+class _PlainWriter(_Writer):
+    def __init__(self, context: Context, type: RecordType, topic: OutputTopic, format: Format) -> None:
+        super().__init__(context, type, topic)
+        self._plain = PlainEncoder(topic.name, type, format, topic.frames)
+        self._routed = not type.primary_key or type.partition_by not in ((), type.primary_key)
+
+    def surely_fits(self, packed_size: int) -> bool:
+        return self._plain.most_bytes(packed_size) < self.room
+
+    def sizes(self, rows: list[Any], packed: list[bytes]) -> list[int]:
+        pairs = zip(self._plain.keys(rows), self._plain.values(rows), strict=True)
+        return [len(key or b"") + len(value) for key, value in pairs]
+
+    def write(self, changes: list[tuple[Op, Any, Any]]) -> None:
+        rows = [before if after is None else after for _, before, after in changes]
+        keys, count = self._plain.keys(rows), self._topic.partitions
+        if self._routed:
+            partitions = self.placement.partitions(rows, self.placement.keys(rows), count)
+        else:
+            partitions = murmur2_partitions([key or b"" for key in keys], count)
+        values = iter(self._plain.values([after for _, _, after in changes if after is not None]))
+        self._context.outgoing += [
+            Outgoing(self._topic.name, partition, key, None if after is None else next(values))
+            for (_, _, after), partition, key in zip(changes, partitions, keys, strict=True)
+        ]
+
+
+def _writer(context: Context, type: RecordType, topic: OutputTopic) -> _Writer:
+    return _PlainWriter(context, type, topic, topic.format) if topic.format else _Writer(context, type, topic)
+
+
 class KeyedTopic(NetByKey):
     def __init__(
         self, name: str, context: Context, type: RecordType, topic: OutputTopic, compacted: bool
     ) -> None:
         super().__init__(name, context, type, Key.of(type, type.primary_key))
-        self._writer, self._compacted = _Writer(context, type, topic), compacted
+        self._writer, self._compacted = _writer(context, type, topic), compacted or bool(topic.format)
 
     def _fitting(self, half: tuple[Any, bytes] | None) -> tuple[Any, int]:
         """The row, unless it is too large for the topic, and its size."""
         if half is None:
             return None, 0
         row, packed = half
-        # A key is made of the row's fields, so only a large row is worth measuring exactly.
-        size = len(packed) if 8 * len(packed) < self._writer.room else self._writer.sizes([row], [packed])[0]
+        size = (
+            len(packed) if self._writer.surely_fits(len(packed)) else self._writer.sizes([row], [packed])[0]
+        )
         return (row if size <= self._writer.room else None), size
 
     def flush(self, progress: Progress) -> Progress:
@@ -103,13 +148,13 @@ class KeylessTopic(Tallying):
 
     def __init__(self, name: str, context: Context, type: RecordType, topic: OutputTopic) -> None:
         super().__init__(name, context, type)
-        self._writer = _Writer(context, type, topic)
+        self._writer = _writer(context, type, topic)
 
     def pack(self, rows: list[Any]) -> list[bytes]:
         packed = super().pack(rows)
-        room = self._writer.room
-        if 8 * max(map(len, packed)) >= room and (size := max(self._writer.sizes(rows, packed))) > room:
-            raise self._writer.too_large(size)
+        writer, longest = self._writer, max(map(len, packed))
+        if not writer.surely_fits(longest) and (size := max(writer.sizes(rows, packed))) > writer.room:
+            raise writer.too_large(size)
         return packed
 
     def flush(self, progress: Progress) -> Progress:

@@ -6,7 +6,8 @@ from datetime import datetime
 from enum import Enum
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
-from pipeline.changelog.merge import Merge
+from pipeline.changelog.merge import Append, Changelog, Ledger, Merge, Upsert
+from pipeline.formats.choices import Debezium, Format
 from pipeline.operators.aggregates import Aggregate
 from pipeline.operators.clock import Timing
 from pipeline.operators.join import Joining
@@ -52,10 +53,23 @@ class SourceNode(Node):
     start: Literal["earliest", "latest"] | datetime
     dedupe: int | None
     external: bool
+    format: Format | None = None
 
     @property
     def type(self) -> RecordType:
         return self.shape.type
+
+    @property
+    def regrouped(self) -> bool:
+        """Whether a MergeNode follows it. Nothing says that a foreign topic is placed by the primary key."""
+        return self.format is not None and isinstance(self.merge, Upsert | Ledger)
+
+
+@dataclass(frozen=True, eq=False)
+class MergeNode(Node):
+    """The merge of a regrouped source, in a stage of its own."""
+
+    source: SourceNode
 
 
 @dataclass(frozen=True, eq=False)
@@ -118,10 +132,21 @@ class ArchiveNode(OutputNode):
 class TopicNode(OutputNode):
     topic: str
     compacted: bool
+    format: Format | None = None
 
 
 def is_stateless(node: Node) -> bool:
     return isinstance(node, FunctionNode | UnionNode | LimitNode)
+
+
+def only_adds(node: Node) -> bool:
+    """Whether the planner can show that no row of the node's is ever retracted."""
+    if isinstance(node, SourceNode):
+        plain = node.format is not None and not isinstance(node.format, Debezium)
+        return isinstance(node.merge, Append | Ledger) or (plain and isinstance(node.merge, Changelog))
+    if isinstance(node, AggregateNode):
+        return node.grouping.emit == "final"
+    return not (isinstance(node, JoinNode) and node.joining.outer) and all(map(only_adds, node.inputs))
 
 
 def heads_of(node: Node) -> list[Node]:

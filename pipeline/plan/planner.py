@@ -1,8 +1,8 @@
 """Cuts a topology into stages at each regrouping, and names everything that it needs in Kafka.
 
-A stage reads exactly one topic. It is headed by a source, an aggregate, a join, or an output that must bring
-each key's changes together. Stateless steps run wherever their input is made, so after a union they run in
-several stages.
+A stage reads exactly one topic. It is headed by a source, a foreign source's merge, an aggregate, a join, or
+an output that must bring each key's changes together. Stateless steps run wherever their input is made, so
+after a union they run in several stages.
 """
 
 from dataclasses import dataclass, field
@@ -12,6 +12,7 @@ from pipeline.plan.nodes import (
     AggregateNode,
     ArchiveNode,
     JoinNode,
+    MergeNode,
     Node,
     Order,
     OutputNode,
@@ -68,7 +69,7 @@ def _regroups(node: Node) -> bool:
         return False
     if isinstance(node, OutputNode):
         return node.shape.key is None or node.shape.order is Order.SCATTERED
-    return isinstance(node, AggregateNode | JoinNode)
+    return isinstance(node, AggregateNode | JoinNode | MergeNode)
 
 
 class Plan:

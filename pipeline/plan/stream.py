@@ -7,6 +7,7 @@ from typing import Any, Generic, Literal, TypeVar, overload
 
 from pipeline.durations import Duration, duration_micros
 from pipeline.errors import DefinitionError
+from pipeline.formats.choices import ConfluentAvro, Json
 from pipeline.operators.aggregates import Aggregate
 from pipeline.operators.partials import Emit, EventTime
 from pipeline.operators.windows import Window
@@ -115,7 +116,7 @@ class Stream(Generic[T]):
         """
         limit = duration_micros(duration, "The lateness limit", zero=True)
         for head in nodes.heads_of(self._node):
-            if not isinstance(head, nodes.SourceNode):
+            if not isinstance(head, nodes.SourceNode | nodes.MergeNode):
                 raise DefinitionError(
                     f"`limit_lateness` judges by a source partition's clock, so it cannot follow "
                     f"{head.name!r}. Put it right after the source."
@@ -231,8 +232,13 @@ class Stream(Generic[T]):
         node = archive_node(check_name(name, "an archive"), self._node)
         self._graph.add(node, f"an archive named {name!r}. Give each its own name.")
 
-    def to_topic(self, topic: str, *, compacted: bool = False) -> None:
-        """Publish the stream's changes. With `compacted`, the latest row a key, and null once it is gone."""
+    def to_topic(
+        self, topic: str, *, compacted: bool = False, format: Json | ConfluentAvro | None = None
+    ) -> None:
+        """Publish the stream's changes. With `compacted`, the latest row a key, and null once it is gone.
+
+        With a `format`, values are plain rows with no envelope: each new row, and null once a key is gone.
+        """
         check_name(topic, "a topic", dots=True)
         shape, key = self._shape, self._shape.type.primary_key
         if compacted and not key:
@@ -240,11 +246,20 @@ class Stream(Generic[T]):
                 f"A compacted topic holds the latest row for each key, and {shape.type.name} has no primary "
                 "key. Give it one, or leave out `compacted`."
             )
-        if compacted or (key and shape.key is not None):
+        if format is not None and format not in (Json(), ConfluentAvro()):
+            raise DefinitionError(f"An output's `format` is Json() or ConfluentAvro(), not {format!r}.")
+        nulls = format is not None and not nodes.only_adds(self._node)
+        if nulls and not key:
+            raise DefinitionError(
+                f"Plain rows can be taken back only by key, and {shape.type.name} has no primary key. Give "
+                f"it one, or leave out the `format` of {topic!r}, or if no row is ever retracted, say so "
+                "with the source's merge=Append()."
+            )
+        if compacted or nulls or (key and shape.key is not None):
             shape = replace(shape, key=key, order=Order.SCATTERED if shape.key is None else shape.order)
         else:
             shape = replace(shape, key=None)
         if any(source.topic == topic and not source.external for source in self._graph.of(nodes.SourceNode)):
             raise DefinitionError(f"{topic!r} is a source of this topology, so writing to it would loop.")
-        node = nodes.TopicNode(f"topic.{topic}", (self._node,), shape, topic, compacted)
+        node = nodes.TopicNode(f"topic.{topic}", (self._node,), shape, topic, compacted, format)
         self._graph.add(node, f"an output to the topic {topic!r}. Use `union`, then write once.")

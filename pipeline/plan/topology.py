@@ -6,10 +6,11 @@ from typing import Literal, TypeVar
 from pipeline.changelog.merge import Append, Changelog, Ledger, Merge, Snapshot, Upsert
 from pipeline.durations import Duration, duration_micros
 from pipeline.errors import DefinitionError, suggest
+from pipeline.formats.choices import ConfluentAvro, Debezium, Format, Json
 from pipeline.operators.clock import Timing
 from pipeline.operators.partials import EventTime
 from pipeline.plan.graph import Graph, check_name
-from pipeline.plan.nodes import Order, Shape, SourceNode, TopicNode
+from pipeline.plan.nodes import MergeNode, Order, Shape, SourceNode, TopicNode
 from pipeline.plan.stream import Stream
 from pipeline.records.types import FieldType, RecordType, record_type
 
@@ -38,6 +39,7 @@ class Topology:
         type: type[T],
         *,
         merge: Merge | None = None,
+        format: Json | ConfluentAvro | Debezium | None = None,
         time: str | None = None,
         start: Literal["earliest", "latest"] | datetime = "earliest",
         watermark_delay: Duration = "0s",
@@ -49,6 +51,7 @@ class Topology:
         """The rows of a topic.
 
         merge: by default Upsert() if the type has a primary key, else Changelog().
+        format: how the topic's values are written, if not in our envelope.
         time: the event-time field, if not the type's own.
         start: where the first run begins to read. A datetime is compared with Kafka's timestamps.
         watermark_delay: how far the watermark trails the highest event time seen.
@@ -60,6 +63,8 @@ class Topology:
         check_name(topic, "a topic", dots=True)
         rows = record_type(type)
         merge = _check_merge(rows, merge)
+        if format is not None:
+            _check_format(format, rows, merge, dedupe)
         time = time or rows.time
         if time is not None and rows.field(time, "time") != FieldType("datetime"):
             raise DefinitionError(
@@ -82,10 +87,11 @@ class Topology:
         key = None if repeats else rows.primary_key or None
         order = Order.SCATTERED if key is None or isinstance(merge, Changelog) else Order.SETTLED
         shape = Shape(rows, EventTime(time) if time else None, key, order, time is not None, False)
-        node = SourceNode(f"source.{topic}", (), shape, topic, merge, timing, start, span, external)
-        return Stream(
-            self._graph, self._graph.add(node, f"a source {topic!r}. One stream can feed many steps.")
-        )
+        node = SourceNode(f"source.{topic}", (), shape, topic, merge, timing, start, span, external, format)
+        self._graph.add(node, f"a source {topic!r}. One stream can feed many steps.")
+        if node.regrouped:
+            return Stream(self._graph, self._graph.add(MergeNode(f"merge.{topic}", (node,), shape, node)))
+        return Stream(self._graph, node)
 
     def _source(self, topic: str) -> SourceNode:
         sources = {source.topic: source for source in self._graph.of(SourceNode)}
@@ -94,6 +100,24 @@ class Topology:
                 f"Topology {self.name!r} has no source {topic!r}. {suggest(topic, sources)}"
             )
         return sources[topic]
+
+
+def _check_format(format: object, rows: RecordType, merge: Merge, dedupe: Duration | None) -> None:
+    if not isinstance(format, Format):
+        raise DefinitionError(f"`format` is Json(), ConfluentAvro() or Debezium(), not {format!r}.")
+    format.check(rows)
+    if dedupe is not None:
+        raise DefinitionError(
+            f"`dedupe` goes by envelope id, and {format.name} has none. To drop repeats of a primary key, "
+            "use merge=Ledger(within=...)."
+        )
+    if isinstance(merge, Snapshot):
+        raise DefinitionError(f"{format.name} cannot say where a snapshot ends. Use merge=Upsert().")
+    if isinstance(format, Debezium) and format.commit_time and isinstance(merge, Changelog):
+        raise DefinitionError(
+            "An event does not say when its old row was made, so `commit_time` cannot go with Changelog(). "
+            "Use Upsert(), with a primary key."
+        )
 
 
 def _check_merge(rows: RecordType, merge: Merge | None) -> Merge:

@@ -107,15 +107,17 @@ class AsyncPublisher(KafkaPublishing[AsyncReceipt]):
 
     def _submit(self, topic: str, type: RecordType, id: str, place: Place) -> AsyncReceipt:
         if self._worker is not None and self._worker is threading.current_thread():
-            return super()._submit(topic, type, id, place)
+            return self._deliver(topic, id, self._placed(topic, type, place))
         if self._closed:
             raise self._refusal(id)
         receipt, name = AsyncReceipt(self._sender, id), self.settings.prefix + str(topic)
         count = self._connection.known_count(topic)
         if count and self._worker is None and type in self._registered:
             messages = place(count)
-            if len(messages) == 1 and self._sender.send(receipt, name, messages, block=False):
-                return receipt
+            if len(messages) == 1 and self._connection.can_frame(topic, type, messages):
+                messages = self._connection.framed(topic, type, messages)
+                if self._sender.send(receipt, name, messages, block=False):
+                    return receipt
         called = time.monotonic()
 
         def work() -> None:
@@ -124,13 +126,17 @@ class AsyncPublisher(KafkaPublishing[AsyncReceipt]):
             if error and called <= when:
                 raise error.with_traceback(None)
             try:
-                self._sender.send(receipt, name, place(self._prepare(topic, type)))
+                self._sender.send(receipt, name, self._placed(topic, type, place))
             except BrokerError as failure:
                 if not isinstance(failure, PublishError):
                     self._failed_setups[topic] = time.monotonic(), failure
                 raise
 
         return self._defer(receipt, work)
+
+    def _placed(self, topic: str, type: RecordType, place: Place) -> Messages:
+        """It may block, so it runs on the backlog's thread."""
+        return self._connection.framed(topic, type, place(self._prepare(topic, type)))
 
     def _deliver(self, topic: str, id: str, messages: Messages) -> AsyncReceipt:
         """Only a snapshot comes here, on the backlog's thread."""

@@ -6,10 +6,13 @@ import threading
 from pipeline.errors import BrokerError
 from pipeline.publish import lifetime
 from pipeline.publish.errors import PublishError
+from pipeline.publish.framing import Framing
+from pipeline.publish.methods import Messages
 from pipeline.publish.sender import Sender
 from pipeline.records.types import RecordType
 from pipeline.settings import Settings
 from pipeline.transport.cluster import SOURCE_TOPIC_CONFIG, Cluster, TopicSpec
+from pipeline.transport.registry import SchemaRegistry
 from pipeline.transport.schemas import TopicSchemas
 
 _log = logging.getLogger("pipeline.publish")
@@ -23,6 +26,7 @@ class Connection:
         self._lock = threading.Lock()
         self._clients: tuple[Cluster, TopicSchemas] | None = None
         self._counts: dict[str, int] = {}
+        self._framing: Framing | None = None
         self.sender = Sender(settings, delivery_timeout)
         lifetime.on_fork(self.after_fork)
         lifetime.on_exit(self.at_exit)
@@ -46,6 +50,20 @@ class Connection:
 
     def register(self, type: RecordType) -> None:
         self._connect()[1].register(type.name, type.version, type.schema)
+
+    def can_frame(self, topic: str, type: RecordType, messages: Messages) -> bool:
+        """Whether `framed` needs no request."""
+        if self._framing is None:
+            return self._settings.registry_url is None
+        return self._framing.knows(self._settings.prefix + topic, type, messages)
+
+    def framed(self, topic: str, type: RecordType, messages: Messages) -> Messages:
+        """The records with Confluent's frame, if there is a registry."""
+        if self._settings.registry_url is None:
+            return messages
+        if self._framing is None:
+            self._framing = Framing(SchemaRegistry(self._settings))
+        return self._framing.apply(self._settings.prefix + topic, type, messages)
 
     def flush(self, timeout: float | None) -> None:
         outcomes = self.sender.pending()

@@ -119,12 +119,13 @@ class Publisher(KafkaPublishing[Receipt]):
         if self._closed:
             raise self._refusal(id)
         count = self._connection.known_count(topic)
-        if count is None or type not in self._registered:
-            try:
+        try:
+            if count is None or type not in self._registered:
                 count = self._prepare(topic, type)
-            except BrokerError as error:
-                raise PublishError(str(error), failed=[id]) from None
-        return self._deliver(topic, id, place(count))
+            messages = self._connection.framed(topic, type, place(count))
+        except BrokerError as error:
+            raise PublishError(str(error), failed=[id]) from None
+        return self._deliver(topic, id, messages)
 
     def _deliver(self, topic: str, id: str, messages: Messages) -> Receipt:
         receipt = Receipt(self._sender, id)

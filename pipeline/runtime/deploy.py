@@ -17,10 +17,12 @@ from pipeline.plan.outline import Outline, PlanChanged, check_change, outline, r
 from pipeline.plan.planner import Plan
 from pipeline.plan.versions import check_versions, news
 from pipeline.runtime.history import read_history, record
+from pipeline.runtime.subjects import register_frames
 from pipeline.runtime.topics import Need, needs, published_types
 from pipeline.runtime.wiring import Deployment
 from pipeline.settings import Settings
 from pipeline.transport.cluster import Cluster, TopicInfo, TopicSpec
+from pipeline.transport.registry import open_registry
 from pipeline.transport.schemas import TopicSchemas, schemas_topic
 
 FORMAT = 1
@@ -159,6 +161,8 @@ def deploy(
     history = read_history(cluster, plan, schemas)
     for warning in check_versions(plan, history):
         _log.warning("%s", warning)
+    registry = open_registry(settings)
+    frames = register_frames(plan, registry)
     topics = _create(cluster, settings, wanted)
     configs = {need.name: cluster.topic_config(need.name) for need in wanted if need.role != "source"}
     for need in wanted:
@@ -183,5 +187,5 @@ def deploy(
     max_bytes = {name: int(config["max.message.bytes"]) for name, config in configs.items()}
     # A tenth is kept in hand for clocks that disagree.
     safe_for = {name: int(config["delete.retention.ms"]) * 900 for name, config in configs.items()}
-    deployment = Deployment(plan, partitions, max_bytes, schemas, settings.max_failures, deployed=history)
+    deployment = Deployment(plan, partitions, max_bytes, schemas, settings.max_failures, history, registry, frames)
     return Site(settings, cluster, deployment, stored, safe_for)

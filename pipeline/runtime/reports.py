@@ -21,8 +21,10 @@ class Reports:
 
     def __init__(self, deployment: Deployment) -> None:
         self._plan = plan = deployment.plan
-        self._letters = ChangeEncoder(record_type(DeadLetter), source=plan.topology.name)
-        self._late = ChangeEncoder(record_type(Late), source=plan.topology.name)
+        self._letters, self._late = (
+            ChangeEncoder(record_type(kind), source=plan.topology.name, frame=deployment.frames.get(subject))
+            for kind, subject in ((DeadLetter, f"{plan.dead_letters}-value"), (Late, f"{plan.late}-value"))
+        )
 
     def letter(self, letter: DeadLetter, now: int) -> Outgoing:
         value = self._letters.encode(Op.UPSERT, None, letter, system_time=now)

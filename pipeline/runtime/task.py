@@ -168,10 +168,10 @@ class Task:
             [Record(letter.key, letter.value, letter.offset, 0)],
             [context.clock],
         )
-        context.redriving = True
+        context.redriving, context.sources = True, (letter.topic, letter.partition, [letter.offset])
         with self._halting():
             wired.step.redrive(letter, context.codec(wired.takes))
-        context.redriving, context.messages = False, ()
+        context.redriving, context.messages, context.sources = False, (), None
 
     def idle_at(self) -> int | None:
         """When this source partition may be declared idle, if it is caught up and anything waits on it."""

@@ -1,11 +1,16 @@
 """Builds one task's steps from its stage's plan."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
+from pipeline.changelog.merge import Upsert
+from pipeline.formats.debezium import decoder_for
+from pipeline.formats.decoding import RowDecoder
+from pipeline.formats.registry import Registry
 from pipeline.operators.aggregation import Aggregation
 from pipeline.operators.context import Context
+from pipeline.operators.foreign import ForeignIntake, Forwarder
 from pipeline.operators.inbox import Inbox, Upstream
 from pipeline.operators.intake import Intake, Reading
 from pipeline.operators.join import Join
@@ -14,6 +19,7 @@ from pipeline.operators.lateness import LimitLateness
 from pipeline.operators.partials import PartialSender
 from pipeline.operators.projection import KeyedProjection, KeylessProjection
 from pipeline.operators.renewal import Renewal
+from pipeline.operators.regroup import OrderedInbox, OrderedSender, RegroupedMerge
 from pipeline.operators.settle import Settle
 from pipeline.operators.shuffle import Destination, Key, Receiver, RowReceiver, RowSender
 from pipeline.operators.stateless import Filter, Map
@@ -38,6 +44,8 @@ class Deployment:
     schemas: SchemaStore
     max_failures: int
     deployed: versions.History | None = None
+    registry: Registry | None = None
+    frames: Mapping[str, bytes] = field(default_factory=dict)  # Confluent's, by subject, for what we write
 
     @cached_property
     def history(self) -> versions.History:
@@ -50,6 +58,10 @@ class Wired:
     step: Step
     inputs: list[Step]
     takes: RecordType
+
+
+def _limited(stage: Stage) -> bool:
+    return any(isinstance(step, nodes.LimitNode) for step in stage.steps)
 
 
 class Wiring:
@@ -88,11 +100,11 @@ class Wiring:
     def _head(self, node: Node) -> Intake | Inbox:
         context, stage, partitions = self._context, self._stage, self._deployment.partitions
         if isinstance(node, nodes.SourceNode):
-            limited = any(isinstance(step, nodes.LimitNode) for step in stage.steps)
+            limited = _limited(stage.feeds[0][0] if node.regrouped else stage)
             reading = Reading(
                 node.type, node.merge, node.timing, node.dedupe, partitions[stage.topic], limited
             )
-            intake = Intake(node.name, context, reading, self._deployment.history)
+            intake = self._intake(node, reading)
             self._add(intake, [], node.type)
             return intake
         head: Receiver
@@ -101,15 +113,28 @@ class Wiring:
             head = Aggregation(node.name, context, node.grouping, node.frees)
         elif isinstance(node, nodes.JoinNode):
             head = Join(node.name, context, node.joining)
+        elif isinstance(node, nodes.MergeNode):
+            head = RegroupedMerge(node.name, context, node.source.merge, self._decoder(node.source))
         else:
             head = RowReceiver(f"{node.name}/rows", context, takes, self._resend if stage.resends else None)
         upstreams = [Upstream(each.name, partitions[each.topic], each.is_source) for each in stage.waits_for]
-        inbox = Inbox(context, head, upstreams)
+        inbox = (OrderedInbox if isinstance(node, nodes.MergeNode) else Inbox)(context, head, upstreams)
         self._add(inbox, [], takes)
         self._add(head, [inbox], takes)
         if isinstance(node, nodes.OutputNode):
             self._output(node, [head])
         return inbox
+
+    def _intake(self, node: nodes.SourceNode, reading: Reading) -> Intake:
+        given = node.name, self._context, reading, self._deployment.history
+        if node.regrouped:
+            return Forwarder(*given, self._decoder(node), self._deployment.registry)
+        return Intake(*given) if node.format is None else ForeignIntake(*given, self._decoder(node))
+
+    def _decoder(self, node: nodes.SourceNode) -> RowDecoder:
+        assert node.format is not None
+        registry, schemas = self._deployment.registry, self._deployment.history
+        return decoder_for(node.type, node.format, registry, schemas, isinstance(node.merge, Upsert))
 
     def _stateless(self, node: Node) -> Step:
         context, time = self._context, node.shape.time
@@ -132,9 +157,8 @@ class Wiring:
         writer: Step
         if isinstance(node, nodes.TopicNode):
             name, deployment = self._plan.topic_of(node), self._deployment
-            topic = OutputTopic(
-                name, deployment.partitions[name], deployment.max_bytes[name], self._plan.topology.name
-            )
+            count, room = deployment.partitions[name], deployment.max_bytes[name]
+            topic = OutputTopic(name, count, room, self._plan.topology.name, node.format, deployment.frames)
             if key:
                 writer = KeyedTopic(node.name, context, type, topic, node.compacted)
             else:
@@ -162,6 +186,8 @@ class Wiring:
         )
         if isinstance(node, nodes.AggregateNode):
             return PartialSender(name, context, destination, node.grouping, node.frees)
+        if isinstance(node, nodes.MergeNode):
+            return OrderedSender(name, context, destination, _limited(target))
         if isinstance(node, nodes.JoinNode):
             nulls = "spread" if node.joining.outer and not port else "drop"
             return RowSender(name, context, destination, input.type, node.joining.keys[port], nulls)

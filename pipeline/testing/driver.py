@@ -9,6 +9,8 @@ from typing import Any
 from pipeline.changelog.messages import Outgoing
 from pipeline.durations import Duration, duration_micros, from_micros, to_micros
 from pipeline.errors import DefinitionError, RowError, suggest
+from pipeline.formats.decoding import RowDecoder
+from pipeline.formats.registry import confluent_frame, parse_schema
 from pipeline.metrics import Tally
 from pipeline.operators.letters import DeadLetter, Late
 from pipeline.plan.nodes import TopicNode
@@ -87,15 +89,27 @@ class Driver(Publishing[Receipt]):
         """Everything is durable already."""
 
     def raw(
-        self, topic: str, value: bytes | None, key: bytes | str | None = None, *, partition: int | None = None
+        self,
+        topic: str,
+        value: bytes | str | None,
+        key: bytes | str | None = None,
+        *,
+        partition: int | None = None,
     ) -> None:
         """Put any bytes on a source's topic, as some other producer might. A key is placed by murmur2."""
-        key = key.encode() if isinstance(key, str) else key
+        key, value = (each.encode() if isinstance(each, str) else each for each in (key, value))
         if partition is None:
             partition = 0 if key is None else murmur2_partitions([key], self._machine.partitions)[0]
         elif not 0 <= partition < (count := self._machine.partitions):
             raise RowError(f"There is no partition {partition!r}: the topic has {count}, numbered from 0.")
         self._deliver(topic, "", [(partition, key, value)])
+
+    def register_schema(self, schema: Any, *, id: int | None = None) -> bytes:
+        """Put an Avro schema, or its JSON text, in the driver's registry. Returns its values' frame."""
+        registry = self._machine.registry
+        if isinstance(schema, str) and not schema.isalpha():
+            schema = parse_schema(schema)
+        return confluent_frame(registry.register("", schema) if id is None else registry.put(id, schema))
 
     def flush(self) -> None:
         """Process and commit all that has been published. Raises PartitionHalted if a partition halts."""
@@ -124,7 +138,7 @@ class Driver(Publishing[Receipt]):
     def redrive(self) -> None:
         """Redrive every open dead letter whose stage is still in the topology."""
         for letter in self.dead_letters():
-            if task := self._machine.tasks.get((letter.stage, letter.partition)):
+            if task := self._machine.tasks.get((letter.stage, int(letter.id.split(":")[-2]))):
                 task.redrive(letter)
         self.flush()
 
@@ -181,10 +195,12 @@ class Driver(Publishing[Receipt]):
 
     def _topic_history(self, output: TopicNode) -> list[tuple[bytes, bytes | None, bytes | None]]:
         messages, type = self._machine.log.records(output.topic), output.shape.type
-        changes = ChangeDecoder(type, self._machine.history).decode([message.value() for message in messages])
+        values, schemas = [message.value() for message in messages], self._machine.history
         keys, pack = [message.key() or b"" for message in messages], RowCodec(type).pack
+        plain = output.format and RowDecoder(type, output.format, self._machine.registry, schemas, False)
+        changes = plain.decode(values, keys) if plain else ChangeDecoder(type, schemas).decode(values)
         befores, afters = ([row and pack(row) for row in rows] for rows in (changes.befores, changes.afters))
-        if output.compacted:
+        if output.compacted or (plain and output.shape.key):
             return _with_befores(list(zip(keys, afters, strict=True)))
         return list(zip(keys, befores, afters, strict=True))
 

@@ -3,6 +3,7 @@
 import warnings
 
 from pipeline.changelog.messages import Outgoing
+from pipeline.formats.registry import MemoryRegistry
 from pipeline.metrics import Metrics
 from pipeline.operators.context import PartitionHalted
 from pipeline.plan.outline import check_change, outline
@@ -11,6 +12,7 @@ from pipeline.plan.topology import Topology
 from pipeline.plan.versions import check_versions, news
 from pipeline.records.history import History
 from pipeline.records.wire import MemorySchemas
+from pipeline.runtime.subjects import register_frames
 from pipeline.runtime.task import Task
 from pipeline.runtime.topics import published_types, topic_names
 from pipeline.runtime.wiring import Deployment
@@ -27,6 +29,7 @@ class Machine:
         self.partitions, self.now, self._max_failures = partitions, now, max_failures
         self.log, self.schemas, self.metrics = MemoryLog(partitions), MemorySchemas(), Metrics()
         self._histories: dict[str, History] = {}
+        self.registry = MemoryRegistry()
         self.tasks: dict[tuple[str, int], Task] = {}
         self.halts: dict[tuple[str, int], PartitionHalted] = {}
         self._deploy(Plan(topology))
@@ -42,7 +45,8 @@ class Machine:
         self.plan, self._outline = plan, outline(plan)
         names = topic_names(plan)
         counts, sizes = dict.fromkeys(names, self.partitions), dict.fromkeys(names, _KAFKA_MAX_BYTES)
-        self.deployment = Deployment(plan, counts, sizes, self.schemas, self._max_failures, deployed=history)
+        frames = register_frames(plan, self.registry, enveloped=False)
+        self.deployment = Deployment(plan, counts, sizes, self.schemas, self._max_failures, history, self.registry, frames)
         self.restart()
 
     def redeploy(self, topology: Topology) -> None:

@@ -86,7 +86,11 @@ class SchemaRegistry:
         wrapped = self._api.Schema(json.dumps(schema), "AVRO")
         what = f"register a schema under {subject}"
         known = self._ask(what, lambda: self._client.lookup_schema(subject, wrapped), lambda e: e[0] == 404)
-        id = known.schema_id if known else self._ask(what, lambda: self._client.register_schema(subject, wrapped))
+        id = (
+            known.schema_id
+            if known
+            else self._ask(what, lambda: self._client.register_schema(subject, wrapped))
+        )
         if type(id) is not int:
             raise RegistryError(f"The registry at {self._url} gave no id for {subject}. {_ADVICE[404]}")
         return id

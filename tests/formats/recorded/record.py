@@ -67,7 +67,8 @@ INSERT INTO kinds VALUES ('00000000-0000-0000-0000-000000000001', -1234.567, 3.1
     '12:34:56.789', '12:34:56.789012', true, 0.1, 1.5, '\x00ff', 'cross', '{a,b}', '{"a": 1}',
     9007199254740993);
 INSERT INTO kinds (id) VALUES ('00000000-0000-0000-0000-000000000002');
-INSERT INTO kinds (id, at_us, ratio) VALUES ('00000000-0000-0000-0000-000000000003', '1969-12-31 23:59:59.5', 'NaN');
+INSERT INTO kinds (id, at_us, ratio)
+    VALUES ('00000000-0000-0000-0000-000000000003', '1969-12-31 23:59:59.5', 'NaN');
 INSERT INTO kinds (id, at_us) VALUES ('00000000-0000-0000-0000-000000000004', 'infinity');
 SELECT pg_logical_emit_message(true, 'note', 'hello');
 INSERT INTO done VALUES (1);

@@ -1,0 +1,37 @@
+"""What a plan needs of a schema registry. It is all registered at start, so that tasks write with no I/O."""
+
+from pipeline.errors import SettingsError
+from pipeline.formats.choices import ConfluentAvro
+from pipeline.formats.encoding import plain_schemas
+from pipeline.formats.registry import Registry, confluent_frame
+from pipeline.operators.letters import DeadLetter, Late
+from pipeline.plan.nodes import SourceNode, TopicNode
+from pipeline.plan.planner import Plan
+from pipeline.records.avsc import Schema
+from pipeline.records.envelope import change_schema
+from pipeline.records.types import record_type
+
+
+def subjects(plan: Plan, *, enveloped: bool = True) -> dict[str, Schema]:
+    """The schema of all that workers write for others to read. Without `enveloped`, only of plain rows."""
+    types = {plan.dead_letters: record_type(DeadLetter), plan.late: record_type(Late)}
+    types |= {plan.topic_of(output): output.shape.type for output in plan.outputs if output.format is None}
+    found = {f"{topic}-value": change_schema(type.schema) for topic, type in types.items() if enveloped}
+    for output in plan.outputs:
+        if output.format is not None:
+            found |= plain_schemas(plan.topic_of(output), output.shape.type, output.format)
+    return found
+
+
+def register_frames(plan: Plan, registry: Registry | None, *, enveloped: bool = True) -> dict[str, bytes]:
+    """The frame for each subject. Raises BrokerError, or SettingsError if the plan cannot do without."""
+    if registry is not None:
+        schemas = subjects(plan, enveloped=enveloped).items()
+        return {subject: confluent_frame(registry.register(subject, schema)) for subject, schema in schemas}
+    for node in plan.nodes:
+        if isinstance(node, SourceNode | TopicNode) and isinstance(node.format, ConfluentAvro):
+            raise SettingsError(
+                f"Topic {node.topic!r} is in ConfluentAvro(), which needs a schema registry. "
+                "Set PIPELINE_REGISTRY_URL, or --registry-url."
+            )
+    return {}

@@ -1,0 +1,412 @@
+import json
+import struct
+import zlib
+from datetime import UTC, date, datetime, timedelta
+from decimal import Decimal
+from enum import Enum
+from typing import Annotated
+
+import msgspec
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from pipeline import (
+    Append,
+    ConfluentAvro,
+    Count,
+    Debezium,
+    DefinitionError,
+    Json,
+    Ledger,
+    PartitionHalted,
+    PlanChanged,
+    Precision,
+    Snapshot,
+    Topology,
+    Tumbling,
+    record,
+)
+from pipeline.testing import Driver
+from tests.formats.samples import NOW, Order, Visit, amounts, avro, avro_record, drive, recorded, topology_of
+
+MONEY = {"type": "bytes", "logicalType": "decimal", "precision": 8, "scale": 1}
+THEIRS = avro_record("their.Sale", other={"type": "array", "items": "int"}, amount=MONEY, id="int")
+
+
+def order(id, amount):
+    return json.dumps({"id": id, "amount": amount})
+
+
+def one_field(annotation, value, format=None, schema=None):
+    """The field as it is read from JSON text, or from Avro, or else the dead letter's error."""
+    kind = record("t.One")(type("One", (), {"__annotations__": {"x": annotation}}))
+    driver = drive(kind, format or (ConfluentAvro() if schema else Json()))
+    theirs = avro_record("One", x=schema)
+    driver.raw("in", driver.register_schema(theirs) + avro(theirs, {"x": value}) if schema else value)
+    return driver.rows("rows")[0]["x"] if driver.rows("rows") else driver.dead_letters()[0].error
+
+
+class Mood(Enum):
+    CALM = "calm"
+
+
+@record("t.Opened")
+class Opened:
+    id: int
+
+
+@record("t.Closed")
+class Closed:
+    id: int
+
+
+EXACT = Annotated[Decimal, Precision(30, 2)]
+NOON = datetime(2024, 2, 29, 12, tzinfo=UTC)
+
+
+@pytest.mark.parametrize(
+    ("annotation", "text", "format", "expected"),
+    [
+        (EXACT, "12345678901234567890.12", None, Decimal("12345678901234567890.12")),
+        (EXACT, '"19.90"', None, Decimal("19.9")),
+        (int, '"9007199254740993"', None, 2**53 + 1),
+        (int, "5.0", None, 5),
+        (float, "5", None, 5.0),
+        (float, '"-Infinity"', None, float("-inf")),
+        (datetime, '"2024-02-29T14:00:00+02:00"', None, NOON),
+        (datetime, '"2024-02-29 13:00"', Json(time_zone="Europe/Paris"), NOON),
+        (datetime, "1709208000000", Json(epoch_unit="ms", time_zone="Europe/Paris"), NOON),
+        (datetime, "1709208000.25", Json(epoch_unit={"x": "s"}), NOON + timedelta(seconds=0.25)),
+        (date, '"2024-02-29"', None, NOON.date()),
+        (bytes, '"AP8="', None, b"\0\xff"),
+        (Mood, '"calm"', None, Mood.CALM),
+        (list[Opened | None], '[{"id": 1, "more": 2}, null]', None, [{"id": 1}, None]),
+        (dict[str, float], '{"a": 1}', None, {"a": 1.0}),
+    ],
+)
+def test_json_is_read_in_its_usual_spellings(annotation, text, format, expected):
+    assert one_field(annotation, f'{{"x": {text}, "unnamed": [1]}}', format) == expected
+
+
+@pytest.mark.parametrize(
+    ("annotation", "text", "reason"),
+    [
+        (EXACT, "1.005", "more than 2 decimal places"),
+        (EXACT, "1e999999999", "digits before the point"),
+        (int, "5.5", "whole number"),
+        (int, "true", "expected int"),
+        (int, "9" * 30, "64 bits"),
+        (int, "null", "got None"),
+        (str, "5", "expected str"),
+        (bool, "1", "expected bool"),
+        (datetime, "1709208000", 'epoch_unit="ms"'),
+        (datetime, '"2024-02-29T12:00:00"', 'time_zone="UTC"'),
+        (datetime, '"02/03/2024"', "ISO 8601"),
+        (date, "20240229", "a date"),
+        (Mood, '"cross"', "one of calm"),
+        (list[date], '["x"]', "t.One.x[...]"),
+        (Opened | Closed, '{"id": 1}', "t.Opened or t.Closed"),
+        (list[int], "[" * 100_000, "nested too deeply"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_json_that_is_wrong_or_ambiguous_says_why(annotation, text, reason):
+    assert reason in one_field(annotation, f'{{"x": {text}}}')
+
+
+def test_an_absent_field_takes_its_default_and_only_json_may_leave_a_null_out():
+    assert one_field(int | None, "{}") is None
+    assert "no such field" in one_field(int, "{}")
+
+    @record("t.Misspelt")
+    class Misspelt:
+        amonut: int | None
+
+    driver = drive(Misspelt, ConfluentAvro())
+    driver.raw(
+        "in", driver.register_schema(THEIRS) + avro(THEIRS, {"other": [], "amount": Decimal(1), "id": 1})
+    )
+    assert "Did you mean 'amount'" in driver.dead_letters()[0].error
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        b'\xef\xbb\xbf{"id": 1, "amount": 5}',
+        b'\0\0\0\0\7{"id": 1, "amount": 5}',
+        b'{"payload": {"id": 1, "amount": 5}, "schema": null}',
+        b'{"schema":"theirs","id":1,"amount":5}',
+    ],
+)
+def test_json_may_come_with_a_mark_a_frame_or_connects_wrapper(value):
+    driver = drive(Order, Json())
+    driver.raw("in", value)
+    assert amounts(driver) == {1: 5}
+
+
+@pytest.mark.parametrize(
+    ("annotation", "schema", "value", "expected"),
+    [
+        (EXACT, MONEY, Decimal("12.3"), Decimal("12.30")),
+        (float, MONEY, Decimal("12.5"), 12.5),
+        (EXACT, {**MONEY, "type": "fixed", "name": "F", "size": 6}, Decimal("-1.5"), Decimal("-1.5")),
+        (datetime, {"type": "long", "logicalType": "timestamp-millis"}, NOON, NOON),
+        (datetime, {"type": "long", "logicalType": "timestamp-nanos"}, 1709208000 * 10**9 + 999, NOON),
+        (date, ["null", {"type": "int", "logicalType": "date"}], NOON.date(), NOON.date()),
+        (Mood, {"type": "enum", "name": "M", "symbols": ["cross", "calm"]}, "calm", Mood.CALM),
+        (float, ["null", "int", "string"], "1.5", 1.5),
+    ],
+)
+def test_avro_is_read_by_what_its_writer_meant(annotation, schema, value, expected):
+    assert one_field(annotation, value, schema=schema) == expected
+
+
+def test_a_local_timestamp_needs_a_zone():
+    local = {"type": "long", "logicalType": "local-timestamp-micros"}
+    assert "time_zone=" in one_field(datetime, datetime(2024, 2, 29, 13), schema=local)
+    assert (
+        one_field(datetime, datetime(2024, 2, 29, 13), ConfluentAvro(time_zone="Europe/Paris"), local) == NOON
+    )
+
+
+def test_a_union_branch_goes_by_name_and_not_by_fields():
+    @record("t.Happening", primary_key="id")
+    class Happening:
+        id: int
+        what: Opened | Closed
+
+    topology = Topology("t")
+    rows = topology.source("in", Happening, format=ConfluentAvro())
+    rows.filter(lambda row: isinstance(row.what, Closed)).materialize("closed")
+    driver = Driver(topology, partitions=2)
+    theirs = avro_record(
+        "H", id="int", what=[avro_record("x.Opened", id="int"), avro_record("x.Closed", id="int")]
+    )
+    for id, name in enumerate(["x.Opened", "x.Closed"]):
+        driver.raw("in", driver.register_schema(theirs) + avro(theirs, {"id": id, "what": (name, {"id": 0})}))
+    assert ([row["id"] for row in driver.rows("closed")], driver.dead_letters()) == ([1], [])
+
+
+def test_one_batch_may_mix_schemas_and_bad_records():
+    driver, newer = drive(Order, ConfluentAvro(), 2), avro_record("S", id="long", amount="int", note="string")
+    old = driver.register_schema(THEIRS) + avro(THEIRS, {"other": [1], "amount": Decimal("1.5"), "id": 1})
+    new = driver.register_schema(newer) + avro(newer, {"id": 2, "amount": 3, "note": "n"})
+    bad = [
+        old[:-1],
+        old + b"\0",
+        b"\0\0\0\0\x09\2",
+        b"{}",
+        b"",
+        driver.register_schema({"type": "x"}) + b"\0",
+    ]
+    for value in (old, *bad, new):
+        driver.raw("in", value)
+    assert amounts(driver) == {1: Decimal("1.5"), 2: 3}
+    assert [letter.value for letter in driver.dead_letters()] == bad
+
+
+def test_a_record_whose_schema_comes_late_is_redriven_once_unless_its_key_has_moved_on():
+    driver = drive(Order, ConfluentAvro(), 2)
+
+    def sale(frame, id, amount):
+        driver.raw("in", frame + avro(THEIRS, {"other": [], "amount": Decimal(amount), "id": id}), str(id))
+
+    for id in 1, 2:
+        sale(b"\0\0\0\0\7", id, 5)
+    assert ["schema 7" in letter.error for letter in driver.dead_letters()] == [True, True]
+    sale(driver.register_schema(THEIRS, id=7), 2, 6)
+    driver.redrive()
+    driver.redrive()
+    assert amounts(driver) == {1: 5, 2: 6}
+    assert [letter.status for letter in driver.dead_letters()] == ["refused"]
+
+
+def test_a_dead_letter_names_the_source_and_is_overtaken_from_any_partition():
+    @record("t.Seen", primary_key="id")
+    class Seen:
+        id: int
+        at: datetime
+
+    driver = drive(Seen, Json(), 3)
+    for id in range(4):
+        driver.raw("in", json.dumps({"id": id, "at": 1}), partition=2)
+    origins = [("in", 2, offset) for offset in range(4)]
+    driver.redrive()
+    assert sorted((each.topic, each.partition, each.offset) for each in driver.dead_letters()) == origins
+    driver.raw("in", json.dumps({"id": 0, "at": "2024-02-29T12:00:00Z"}), partition=1)
+    driver.redeploy(topology_of(Seen, Json(epoch_unit="s")))
+    driver.redrive()
+    assert [row["at"].year for row in driver.rows("rows")] == [2024, 1970, 1970, 1970]
+
+
+def test_a_run_of_unreadable_records_halts():
+    driver = drive(Order, Json())
+    for id in range(101):
+        driver.raw("in", order(id, "many"))
+    with pytest.raises(PartitionHalted, match="101 times running"):
+        driver.flush()
+
+
+def test_keys_placed_by_crc32_are_regrouped_and_never_split():
+    driver = drive(Order, Json(), 12)
+    for amount in 1, 2:
+        for id in range(1_000):
+            driver.raw("in", order(id, amount), str(id), partition=zlib.crc32(b"%d" % id) % 12)
+    driver.flush()
+    for id in range(500):
+        driver.raw("in", order(id, 3), str(id))
+    assert driver.rows("total") == [{"total": 2_500}]
+    assert driver.dead_letters() == []
+
+
+KEY = avro_record("Key", id="int")
+KEYS = {
+    "text": lambda driver, id: str(id),
+    "quoted": lambda driver, id: f'"{id}"',
+    "long": lambda driver, id: struct.pack(">q", id),
+    "int": lambda driver, id: struct.pack(">i", id),
+    "object": lambda driver, id: json.dumps({"id": id}),
+    "avro record": lambda driver, id: driver.register_schema(KEY) + avro(KEY, {"id": id}),
+    "avro long": lambda driver, id: driver.register_schema("long") + avro("long", id),
+}
+
+
+@pytest.mark.parametrize("spell", KEYS.values(), ids=KEYS)
+@pytest.mark.parametrize("gone", [1234, int.from_bytes(b"1234")])
+def test_a_tombstone_deletes_its_own_key_in_any_serializers_spelling(spell, gone):
+    driver, ids = drive(Order, Json()), {1234, int.from_bytes(b"1234")}
+    for id in ids:
+        driver.raw("in", order(id, 1), spell(driver, id))
+    driver.flush()
+    driver.crash()
+    driver.raw("in", None, spell(driver, gone))
+    assert amounts(driver).keys() == ids - {gone}
+
+
+def test_a_tombstone_deletes_nothing_where_the_key_is_some_other_id():
+    driver = drive(Order, Json())
+    driver.raw("in", order(1, 5), "2")
+    driver.raw("in", order(2, 5), "7")
+    driver.raw("in", None, "2")
+    driver.raw("in", None)
+    assert amounts(driver) == {1: 5, 2: 5}
+    first, second = (letter.error for letter in driver.dead_letters())
+    assert "not the primary key" in first and "no key" in second
+
+
+def test_a_ledger_keeps_the_first_row_for_as_long_as_it_is_told():
+    driver = drive(Order, Json(), 2, merge=Ledger(within="1m"))
+    driver.raw("in", order(1, 5), "1", partition=0)
+    driver.raw("in", order(1, 6), "1", partition=0)
+    driver.advance("2m")
+    driver.raw("in", order(1, 7), "1", partition=1)
+    driver.raw("in", None, "1")
+    assert driver.rows("total") == [{"total": 12}]
+    assert "Ledger()" in driver.dead_letters()[0].error
+
+
+def test_rows_with_no_key_are_appended():
+    driver = drive(Visit, Json(), 2)
+    for partition in 0, 1:
+        driver.raw("in", '{"page": "home", "seconds": 1}', partition=partition)
+    assert driver.rows("rows") == [{"page": "home", "seconds": 1}] * 2
+
+
+@record("t.Tick", primary_key="id", time="at")
+class Tick:
+    id: int
+    at: datetime
+
+
+def windowed(emit):
+    topology = Topology("t")
+    ticks = topology.source("in", Tick, format=Json(epoch_unit="s"), idle_after="5s").limit_lateness("10s")
+    ticks.aggregate("n", window=Tumbling("60s"), emit=emit, n=Count()).materialize("counts")
+    driver = Driver(topology, partitions=2, now=NOW)
+    return driver, lambda id, at, partition: driver.raw("in", f'{{"id":{id},"at":{at}}}', partition=partition)
+
+
+def test_lateness_is_judged_by_the_source_partitions_clock():
+    driver, tick = windowed("final")
+    for id, at, partition in (1, 10, 0), (2, 200, 0), (3, 20, 0), (4, 30, 1):
+        tick(id, at, partition)
+    assert [(late.topic, late.partition, late.offset) for late in driver.late()] == [("in", 0, 2)]
+    assert driver.rows("counts") == []
+    tick(5, 69, 1)
+    assert driver.rows("counts") == []
+    driver.crash()
+    tick(6, 71, 1)
+    assert [row["n"] for row in driver.rows("counts")] == [2]
+
+
+def test_an_idle_partition_holds_no_window_back_through_the_regrouping():
+    driver, tick = windowed("after_watermark")
+    tick(1, 10, 0)
+    tick(2, 20, 0)
+    assert driver.rows("counts") == []
+    driver.advance("10s")
+    driver.advance("60s")
+    assert [row["n"] for row in driver.rows("counts")] == [2]
+
+
+@pytest.mark.parametrize("format", [Json(), ConfluentAvro(), Debezium()])
+def test_the_drivers_publishing_methods_work_on_any_format(format):
+    driver = drive(Order, format, 2)
+    for id in 1, 2, 3:
+        driver.upsert("in", Order(id=id, amount=1))
+    driver.correct("in", Order(id=1, amount=1), Order(id=1, amount=4))
+    driver.delete("in", Order, 2)
+    driver.retract("in", Order(id=3, amount=1))
+    driver.watermark("in", NOW)
+    assert (amounts(driver), driver.dead_letters()) == ({1: 4}, [])
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda: drive(Order, "json"), "Json()"),
+        (lambda: drive(Order, Json(), dedupe="1m"), "Ledger"),
+        (lambda: drive(Order, Json(), merge=Snapshot()), "Upsert"),
+        (lambda: drive(Order, Json(epoch_unit={"amont": "s"})), "Did you mean 'amount'"),
+        (lambda: Json(epoch_unit="millis"), "millis"),
+        (lambda: Json(time_zone="Mars/Base"), "no time zone"),
+        (lambda: Debezium(placeholder="hex:xyz"), "placeholder"),
+    ],
+)
+def test_a_format_that_cannot_work_is_refused_when_it_is_built(build, message):
+    with pytest.raises(DefinitionError, match=message):
+        build()
+
+
+def test_a_keyed_source_cannot_become_foreign_under_its_state():
+    with pytest.raises(PlanChanged):
+        drive(Order, None).redeploy(topology_of(Order, Json()))
+
+
+def test_the_regrouping_has_a_fixed_format():
+    driver = drive(Order, Json())
+    driver.raw("in", order(1, 5), "1")
+    driver.raw("in", None, "1")
+    machine = driver._machine
+    machine.feed(task := machine.tasks["source.in", 0])
+    [parcel] = task.prepare(0).records
+    key = bytes(7) + b"\1"
+    assert parcel.topic == "t-v1.merge.in.shuffle"
+    assert msgspec.msgpack.decode(msgspec.msgpack.decode(parcel.value)[5][0]) == [
+        [3, key, b"\2\2\4\1\xf4\0", None, 0, 0, 0],
+        [4, key, None, None, 1, 0, 0],
+    ]
+
+
+@settings(max_examples=60)
+@given(st.data(), st.sampled_from(["json", "json_with_schema", "avro"]), st.sampled_from([None, Append()]))
+def test_damaged_bytes_never_stop_a_partition(data, spelling, merge):
+    driver = drive(Order, Debezium(), merge=merge)
+    value, key = map(bytearray, recorded("orders", spelling, driver.register_schema)[0])
+    for part in value, key:
+        part[data.draw(st.integers(0, len(part) - 1))] = data.draw(st.sampled_from(b'\0\xff"{]9e-'))
+    driver.raw("in", bytes(value), bytes(key))
+    assert len(driver.rows("rows")) + len(driver.dead_letters()) == 1
+    driver.raw("in", None, bytes(key))
+    driver.flush()
