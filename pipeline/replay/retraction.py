@@ -115,6 +115,10 @@ class Retraction:
         self._topic = topic = site.plan.topic_of(source := self.source)
         if source.external:
             raise ReplayError(f"Topic {topic} is external, so it is never written to. Ask its owner.")
+        if source.format is not None:
+            raise ReplayError(
+                f"Topic {topic} is in {source.format.name}. Have its producer correct the rows."
+            )
         if topic not in sources_of(site.plan):
             raise ReplayError(f"The source {name!r} leads to no output, so there is nothing to roll back.")
         if isinstance(source.merge, Append | Ledger):
