@@ -27,7 +27,6 @@ from pipeline.operators.shuffle import Destination, Parcel, Receiver, Sender, cu
 from pipeline.operators.step import pack_checked
 from pipeline.records.keys import murmur2_partitions
 from pipeline.records.rows import RowCodec
-from pipeline.records.wire import SchemaStore
 
 RECORD, TRUNCATE = 100, 101
 """Beside UPSERT and DELETE: a record that the merge must decode for itself, and the loss of every row."""
@@ -83,9 +82,7 @@ class _Note(msgspec.Struct, array_like=True):
 
 
 class RegroupedMerge(Receiver):
-    def __init__(
-        self, name: str, context: Context, merge: Merge, decoder: RowDecoder
-    ) -> None:
+    def __init__(self, name: str, context: Context, merge: Merge, decoder: RowDecoder) -> None:
         super().__init__(name, context)
         self._decoder, self._type = decoder, decoder.type
         self._codec = context.codec(decoder.type)

@@ -30,7 +30,10 @@ def row_tables(stage: Stage) -> list[RowTable]:
     found = []
     for node in (stage.head, *stage.steps):
         name, type = node.name, node.shape.type
-        if isinstance(node, nodes.SourceNode) and isinstance(node.merge, Upsert | Snapshot):
+        if isinstance(node, nodes.SourceNode) and node.regrouped:
+            continue
+        source = node.source if isinstance(node, nodes.MergeNode) else node
+        if isinstance(source, nodes.SourceNode) and isinstance(source.merge, Upsert | Snapshot):
             found.append(RowTable(name, tables.ROWS, type, bytes))
         elif isinstance(node, nodes.AggregateNode):
             found.append(RowTable(name, tables.GROUPS, type, lambda entry: load_group(entry).shown))

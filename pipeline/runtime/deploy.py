@@ -187,5 +187,7 @@ def deploy(
     max_bytes = {name: int(config["max.message.bytes"]) for name, config in configs.items()}
     # A tenth is kept in hand for clocks that disagree.
     safe_for = {name: int(config["delete.retention.ms"]) * 900 for name, config in configs.items()}
-    deployment = Deployment(plan, partitions, max_bytes, schemas, settings.max_failures, history, registry, frames)
+    deployment = Deployment(
+        plan, partitions, max_bytes, schemas, settings.max_failures, history, registry, frames
+    )
     return Site(settings, cluster, deployment, stored, safe_for)

@@ -18,8 +18,8 @@ from pipeline.operators.journal import History, Journal
 from pipeline.operators.lateness import LimitLateness
 from pipeline.operators.partials import PartialSender
 from pipeline.operators.projection import KeyedProjection, KeylessProjection
-from pipeline.operators.renewal import Renewal
 from pipeline.operators.regroup import OrderedInbox, OrderedSender, RegroupedMerge
+from pipeline.operators.renewal import Renewal
 from pipeline.operators.settle import Settle
 from pipeline.operators.shuffle import Destination, Key, Receiver, RowReceiver, RowSender
 from pipeline.operators.stateless import Filter, Map

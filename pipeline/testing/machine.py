@@ -46,7 +46,9 @@ class Machine:
         names = topic_names(plan)
         counts, sizes = dict.fromkeys(names, self.partitions), dict.fromkeys(names, _KAFKA_MAX_BYTES)
         frames = register_frames(plan, self.registry, enveloped=False)
-        self.deployment = Deployment(plan, counts, sizes, self.schemas, self._max_failures, history, self.registry, frames)
+        self.deployment = Deployment(
+            plan, counts, sizes, self.schemas, self._max_failures, history, self.registry, frames
+        )
         self.restart()
 
     def redeploy(self, topology: Topology) -> None:

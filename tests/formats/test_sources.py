@@ -23,12 +23,25 @@ from pipeline import (
     PlanChanged,
     Precision,
     Snapshot,
+    Sum,
     Topology,
     Tumbling,
     record,
 )
 from pipeline.testing import Driver
-from tests.formats.samples import NOW, Order, Visit, amounts, avro, avro_record, drive, recorded, topology_of
+from tests.formats.samples import (
+    NOW,
+    UNSENT,
+    Order,
+    Visit,
+    amounts,
+    avro,
+    avro_record,
+    drive,
+    event,
+    recorded,
+    topology_of,
+)
 
 MONEY = {"type": "bytes", "logicalType": "decimal", "precision": 8, "scale": 1}
 THEIRS = avro_record("their.Sale", other={"type": "array", "items": "int"}, amount=MONEY, id="int")
@@ -382,6 +395,26 @@ def test_a_format_that_cannot_work_is_refused_when_it_is_built(build, message):
 def test_a_keyed_source_cannot_become_foreign_under_its_state():
     with pytest.raises(PlanChanged):
         drive(Order, None).redeploy(topology_of(Order, Json()))
+
+
+def test_a_row_stored_under_an_older_version_is_retracted_and_fills_placeholders():
+    @record("shop.Order", version=2, primary_key="id")
+    class Wider(Order):
+        rush: bool = False
+
+    def topology(type):
+        topology = Topology("t")
+        rows = topology.source("in", type, format=Debezium(), external=True)
+        rows.materialize("rows")
+        rows.aggregate("sums", total=Sum("amount")).materialize("total")
+        return topology
+
+    driver = Driver(topology(Order), partitions=2)
+    driver.raw("in", event("c", after={"id": 1, "amount": 5, "note": "kept"}))
+    driver.redeploy(topology(Wider))
+    driver.raw("in", event("u", after={"id": 1, "amount": 7, "note": UNSENT, "rush": True}))
+    assert driver.rows("rows") == [{"id": 1, "amount": 7, "note": "kept", "rush": True}]
+    assert driver.rows("total") == [{"total": 7}]
 
 
 def test_the_regrouping_has_a_fixed_format():
