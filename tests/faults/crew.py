@@ -12,13 +12,25 @@ COMMIT_STEPS = ("staged", "written", "flushed", "positioned", "committed", "sett
 SINK_STEPS = ("sink-read", "sink-written")
 
 
+def lag(deployment):
+    """Of all the groups, as a tool that compares their offsets with the topics' ends would see it."""
+    plan, cluster = deployment.plan, deployment.cluster
+    groups = [plan.group, *(projection.group for projection in plan.projections.values())]
+    positions = {at: offset for group in groups for at, (offset, _) in cluster.committed(group).items()}
+    topics = cluster.describe(each.topic for each in (*plan.stages.values(), *plan.projections.values()))
+    ends = cluster.offsets(
+        [(t.name, number) for t in topics.values() for number in range(t.partitions)], "end"
+    )
+    return sum(end - positions.get(partition, 0) for partition, end in ends.items())
+
+
 class Crew:
     def __init__(self, deployment):
         self.deployment, self._folder = deployment, deployment.folder / "orders"
         self._folder.mkdir()
 
-    def start(self, *arguments, **settings):
-        env = {"FAULT_ORDERS": str(self._folder)}
+    def start(self, *arguments, env=None, **settings):
+        env = {"FAULT_ORDERS": str(self._folder), **(env or {})}
         return self.deployment.start(*arguments, launcher="tests.faults.launcher", env=env, **settings)
 
     def file(self, worker, kind):
@@ -28,6 +40,18 @@ class Crew:
     def tell(self, worker, kind, text=""):
         (draft := self._folder / "draft").write_text(text)
         draft.rename(self.file(worker, kind))
+
+    def read(self, worker, kind):
+        return self.file(worker, kind).read_text().split()
+
+    def let_go(self, worker):
+        """Ends a "hold"."""
+        self.file(worker, "done").unlink()
+
+    def settled_with(self, members):
+        group = self.deployment.plan.group
+        found = self.deployment.cluster._admin.describe_consumer_groups([group])[group].result()
+        return len(found.members) == members and found.state.name == "STABLE"
 
     def order(self, worker, step, action):
         self.file(worker, "done").unlink(missing_ok=True)

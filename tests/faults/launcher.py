@@ -3,11 +3,13 @@
 FAULT_ORDERS names a folder, in which a test leaves files named after the worker's process id:
 
     PID.order     "STEP ACTION". At STEP of its next commit with output, it renames this PID.done, and acts
+    PID.sink      the one projection that a sink's step applies to
     PID.unfenced  positions are committed outside any generation of the group
     PID.slow      seconds to spend on each changelog record that is restored
-    PID.stall     "TOPIC PARTITION", whose fetches are held back
+    PID.stall     "TOPIC PARTITION", of which nothing is delivered but a false word that it is at its end
 
-The worker touches PID.beat after each commit with output. A file named for "all" speaks to every worker.
+The worker touches PID.beat after each commit with output, and lists in PID.idle the partitions that it has
+declared idle. A file named for "all" speaks to every worker.
 """
 
 import os
@@ -18,8 +20,10 @@ from pathlib import Path
 
 from confluent_kafka import Consumer, KafkaError, KafkaException
 
+from pipeline.changelog.messages import Batch
 from pipeline.cli.main import main
 from pipeline.runtime.restore import Restore
+from pipeline.runtime.task import Task
 from pipeline.sinks.feed import Feed
 from pipeline.state.store import Store
 from pipeline.transport.reader import Reader
@@ -56,6 +60,9 @@ def reach(step, transactions=None):
             os.kill(os.getpid(), signal.SIGKILL)
         case "pause":
             signal.raise_signal(signal.SIGSTOP)
+        case "hold":  # only this thread waits
+            while mine("done").exists():
+                time.sleep(0.02)
         case "timeout":
             raise KafkaException(KafkaError(KafkaError._TIMED_OUT, "timed out, on a test's order"))
         case "refuse":
@@ -120,7 +127,7 @@ followed_by(Store, "settle", "settled")
 
 @around(Feed, "_write")
 def write_to_sink(real, self, batches):
-    has_rows = any(batch.messages for batch in batches)
+    has_rows = any(batch.messages for batch in batches) and told("sink") in (None, [self.name[5:]])
     if has_rows:
         reach("sink-read")
     real(self, batches)
@@ -142,9 +149,19 @@ def read(real, self, most, timeout):
     if stall := told("stall"):
         stalled = (stall[0], int(stall[1]))
         held += [batch for batch in batches if (batch.topic, batch.partition) == stalled]
-        return [batch for batch in batches if (batch.topic, batch.partition) != stalled]
+        return [
+            Batch(*stalled, [], 0, True) if (batch.topic, batch.partition) == stalled else batch
+            for batch in batches
+        ]
     self.held = []
     return held + batches
+
+
+@around(Task, "become_idle")
+def become_idle(real, self):
+    real(self)
+    with mine("idle").open("a") as file:
+        print(self.partition, file=file)
 
 
 main()

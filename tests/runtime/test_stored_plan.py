@@ -1,0 +1,42 @@
+"""The plan on the control topic, and the status beside each committed position, as format 1 has them."""
+
+import json
+
+import msgspec
+import pytest
+
+from pipeline.plan.outline import Outline, PlanChanged
+from pipeline.runtime.deploy import StoredPlan, decode_plan
+from pipeline.runtime.task import Status
+from pipeline.transport.cluster import TopicInfo
+
+PLAN = b"""{
+    "format": 1,
+    "outline": {"structure": {"source.t": {"merge": "Upsert"}}, "code": {"t.map": "0a1b"}, "python": "3.11"},
+    "topics": {"t": {"name": "t", "partitions": 2, "id": "6Ud0cJ1PQdKyNTDHtzfB3w"}},
+    "starts": {"t": [0, 7]}
+}"""
+STATUS = '{"format":1,"watermark":5,"horizon":4,"busy":true,"halted":"why","halted_at":9,"changelog":"id"}'
+
+
+def test_the_plan_is_read_and_written_as_it_always_was():
+    outline = Outline({"source.t": {"merge": "Upsert"}}, {"t.map": "0a1b"}, "3.11")
+    plan = StoredPlan(1, outline, {"t": TopicInfo("t", 2, "6Ud0cJ1PQdKyNTDHtzfB3w")}, {"t": [0, 7]})
+    assert decode_plan(PLAN, "control") == plan
+    written, sample = json.loads(msgspec.json.encode(plan)), json.loads(PLAN)
+    assert {name: written[name] for name in sample if name != "outline"}.items() <= sample.items()
+    assert written["outline"].items() >= sample["outline"].items()
+
+
+@pytest.mark.parametrize(
+    ("value", "advice"), [(b'{"format": 2}', "Upgrade"), (b'{"format": 1}', "ours"), (b"\xff", "ours")]
+)
+def test_a_newer_or_foreign_plan_is_refused(value, advice):
+    with pytest.raises(PlanChanged, match=advice):
+        decode_plan(value, "control")
+
+
+def test_the_status_is_read_and_written_as_it_always_was():
+    status = Status(1, watermark=5, horizon=4, busy=True, halted="why", halted_at=9, changelog="id")
+    assert (Status.of(STATUS), msgspec.json.encode(status).decode()) == (status, STATUS)
+    assert Status.of("") is Status.of("set by hand") is None

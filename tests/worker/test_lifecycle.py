@@ -1,0 +1,72 @@
+"""How a worker starts, reports and stops."""
+
+import socket
+
+from pipeline.dev.ports import free_port
+from tests.faults.crew import Crew
+from tests.faults.small import TALLY, Event, counted, publish
+from tests.workers import Deployment
+
+
+def test_sigterm_commits_what_was_read_leaves_the_groups_and_exits_0(deployment):
+    tally = deployment(TALLY, partitions=1, commit_interval="1h", kafka={"session.timeout.ms": "120000"})
+    publish(tally, range(10))
+    worker = tally.start(web_port=free_port())
+    worker.wait_until_ready()
+    before = tally.cluster.committed(tally.plan.group)
+    assert worker.terminate() == 0
+    assert before == {}
+    assert len(tally.cluster.committed(tally.plan.group)) == len(tally.plan.stages)
+    for group in tally.plan.group, tally.plan.projection("totals").group:
+        assert tally.cluster.members(group) == 0
+    tally.catch_up(commit_interval="100ms")
+    assert counted(tally) == 10
+
+
+def test_an_unreachable_broker_is_one_line(tmp_path):
+    with socket.socket() as silent:
+        silent.bind(("127.0.0.1", 0))
+        brokers = f"127.0.0.1:{silent.getsockname()[1]}"
+        done = Deployment(TALLY, tmp_path, brokers=brokers, connect_timeout=1).command("run", check=False)
+    [line] = done.stderr.splitlines()
+    assert done.returncode == 1 and line.startswith(f"error: Cannot reach Kafka at {brokers}")
+
+
+def test_a_run_that_is_stopped_before_it_has_caught_up_does_not_exit_0(deployment):
+    tally = deployment(TALLY, commit_interval="1h")
+    publish(tally, range(10))
+    worker = tally.start("--until-caught-up").wait_until_ready()
+    assert worker.terminate() == 1
+    assert "Stopped before it had caught up" in worker.log
+
+
+def test_two_workers_serve_health_readiness_and_metrics_on_ports_of_their_own(deployment):
+    crew = Crew(tally := deployment(TALLY, web_port=free_port()))
+    publish(tally, range(10))
+    first = crew.start().wait_until_ready()
+    first.wait_for(lambda: first.metric("pipeline_projected_rows_total") >= 11)
+    assert (first.get("/healthz"), first.get("/readyz")) == ((200, "alive\n"), (200, "ready\n"))
+    assert 'pipeline_records_total{step="source.events"} 10.0' in first.get("/metrics")[1]
+    second = crew.start().wait_until_ready()
+    assert 'pipeline_records_total{step="source.events"} 10.0' not in second.get("/metrics")[1]
+
+
+def test_a_run_of_failures_halts_until_the_code_is_mended(deployment):
+    tally = deployment(TALLY, partitions=1, max_failures=3)
+    publish(tally, [0, 1])
+    tally.catch_up()
+    publish(tally, [Event(id=id, amount=-1) for id in range(2, 10)])
+    halt = f"error: Halted {tally.settings.prefix}events[0] at offset 2"
+    assert halt in tally.command("run", "--until-caught-up", check=False).stderr
+
+    # The halt is now held by a worker that stays up, and a second one must not wait on it for ever.
+    worker = tally.start(web_port=free_port())
+    worker.wait_for(lambda: worker.metric("pipeline_halted") == 1)
+    assert "a negative amount" in worker.get("/readyz")[1]
+    other = tally.command("run", "--until-caught-up", check=False)
+    assert other.returncode == 1 and halt in other.stderr
+    assert worker.terminate() == 0
+
+    tally.catch_up(env={"SMALL_MENDED": "1"})
+    assert counted(tally) == 10
+    assert list(tally.cluster.read(tally.plan.dead_letters)) == []
