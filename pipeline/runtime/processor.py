@@ -162,7 +162,8 @@ class Processor:
             return self._report(error)
         try:
             # Asked first, so that the state for each of these positions lies before its changelog's end.
-            committed = self._site.cluster.committed(self._site.plan.group) if closed else {}
+            inputs = [holding.input for holding in closed]
+            committed = self._site.cluster.committed(self._site.plan.group, inputs) if closed else {}
             ends = self._site.cluster.offsets([holding.changelog for holding in closed], "end")
         except BrokerError as error:
             self._housekeeping.check_topics()

@@ -18,7 +18,6 @@ from confluent_kafka import (
     OFFSET_BEGINNING,
     OFFSET_INVALID,
     Consumer,
-    ConsumerGroupTopicPartitions,
     IsolationLevel,
     KafkaError,
     KafkaException,
@@ -86,6 +85,8 @@ class Cluster:
         self._reached = False
         self._lock = threading.Lock()
         self._producer: Producer | None = None
+        self._observing = threading.Lock()
+        self._observers: dict[str, Consumer] = {}  # by the group that each reads of, and never joins
 
     def check(self) -> None:
         """Returns once a broker has answered, or says in one line why none does."""
@@ -93,13 +94,15 @@ class Cluster:
         self._admin.poll(0)
         self._watch.forgive()
         while (left := deadline - time.monotonic()) > 0.01 and not self._watch.refused:
-            answer = self._admin.describe_cluster(request_timeout=left)
+            answer = self._admin.describe_cluster(request_timeout=min(left, 3))
             while not answer.done() and not self._watch.refused:
                 self._admin.poll(0.002)
             if answer.done() and answer.exception() is None:
                 self._reached = True
                 return
             self._admin.poll(0.01)
+            if not self._watch.refused and deadline - time.monotonic() > 1:
+                self._refresh(())
         raise BrokerError(self._watch.explain())
 
     def describe(self, names: Iterable[str]) -> dict[str, TopicInfo]:
@@ -165,17 +168,33 @@ class Cluster:
         spec = specs["end" if at == "stable" else at]()
         return self._list_offsets(wanted, spec, stable=at == "stable")
 
-    def committed(self, group: str) -> dict[Partition, tuple[int, str]]:
-        """A group's committed offsets, each with its metadata. Those in open transactions do not count."""
+    def committed(
+        self, group: str, partitions: Iterable[Partition] | None = None
+    ) -> dict[Partition, tuple[int, str]]:
+        """A group's committed offsets, each with its metadata. Those in open transactions do not count.
 
+        Without `partitions`, every one in the cluster is asked about, which is slow if there are many.
+        """
+        wanted = None if partitions is None else list(partitions)
+
+        # The admin client's call for this crashes the process if the group's coordinator has moved.
         def attempt(timeout: float) -> dict[Partition, tuple[int, str]]:
-            request = [ConsumerGroupTopicPartitions(group)]
-            answer = self._admin.list_consumer_group_offsets(request, request_timeout=timeout)[group]
-            found = self._result(answer, unless=KafkaError.GROUP_ID_NOT_FOUND)
-            positions = found.topic_partitions if found else []
-            if error := next((p.error for p in positions if p.error), None):
+            asked = wanted
+            if asked is None:
+                topics = self._admin.list_topics(timeout=timeout).topics
+                asked = [(name, number) for name, topic in topics.items() for number in topic.partitions]
+            with self._observing:
+                if group not in self._observers:
+                    ours = {"group.id": group, "isolation.level": "read_uncommitted"}
+                    self._observers[group] = open_client(Consumer, consumer_config(self.settings, **ours))
+                observer = self._observers[group]
+                observer.poll(0)
+                found = (
+                    observer.committed([TopicPartition(*each) for each in asked], timeout) if asked else []
+                )
+            if error := next((p.error for p in found if p.error), None):
                 raise KafkaException(error)
-            return {(p.topic, p.partition): (p.offset, p.metadata or "") for p in positions if p.offset >= 0}
+            return {(p.topic, p.partition): (p.offset, p.metadata or "") for p in found if p.offset >= 0}
 
         return self._retry(f"read the positions of group {group}", attempt)
 
@@ -376,10 +395,13 @@ class Cluster:
                     raise self._error(what, failure.args[0]) from None
             time.sleep(pause)
             pause = min(2 * pause, 0.5)
-            # Left alone, the client would go on asking a dead leader or controller for five minutes.
-            with suppress(KafkaException):
-                for topic in set(topics) or [f"{self.settings.prefix}pipeline.schemas"]:
-                    self._admin.list_topics(topic, 1)
+            self._refresh(topics)
+
+    def _refresh(self, topics: Iterable[str]) -> None:
+        """Left alone, the client would go on asking a dead leader or controller for five minutes."""
+        with suppress(KafkaException):
+            for topic in set(topics) or [f"{self.settings.prefix}pipeline.schemas"]:
+                self._admin.list_topics(topic, 1)
 
     def _error(self, what: str, error: KafkaError) -> BrokerError:
         return BrokerError(f"Could not {what} at {self.settings.brokers}: {self._watch.cause(error)}")

@@ -5,6 +5,7 @@ failure the producer is spent. Its successor takes the same transactional id, wh
 abort whatever was in doubt and refuse any request of the old one that is still on its way.
 """
 
+import logging
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -44,6 +45,18 @@ class Position(NamedTuple):
     metadata: str
 
 
+class _CoordinatorLink:
+    """Takes the client's log, the only place where it says that its link to the coordinator broke."""
+
+    _logger = logging.getLogger("pipeline.librdkafka")
+    broke = False
+
+    def log(self, level: int, message: str, *args: object) -> None:
+        line = message % args
+        self.broke |= line.startswith("FAIL") and "TxnCoordinator" in line
+        self._logger.debug("%s", line)
+
+
 class Transactions:
     def __init__(
         self, settings: Settings, id: str, topics: Iterable[str], batch_bytes: int = 1_000_000
@@ -59,19 +72,16 @@ class Transactions:
             "message.max.bytes": MAX_INTERNAL_BYTES + (32 << 10),
             "batch.size": batch_bytes,
         }
-        self._config = defaults | producer_config(settings, error_cb=self._note, **ours)
-        self._coordinator_lost = False
+        self._link = _CoordinatorLink()
+        heard = {"error_cb": self._watch.note, "logger": self._link, "log_level": 7}
+        self._config = defaults | producer_config(settings, **heard, **ours)
         self._producer: Any = None
         self.ready = False
-
-    def _note(self, error: KafkaError) -> None:
-        self._watch.note(error)
-        self._coordinator_lost |= "TxnCoordinator" in error.str()
 
     def open(self) -> None:
         """Fence all earlier producers with this id. Raises CommitFailed if it should be tried again."""
         if self._producer is None:
-            self._producer, self._coordinator_lost = open_client(Producer, self._config), False
+            self._producer, self._link.broke = open_client(Producer, self._config), False
         try:
             # Otherwise the next call, and each topic's first record, would wait on the client's timers.
             for topic in self._topics:
@@ -117,8 +127,8 @@ class Transactions:
         try:
             self._producer.poll(0)
         except KafkaException:
-            self._coordinator_lost = True
-        if self._coordinator_lost:
+            self._link.broke = True
+        if self._link.broke:
             self.close()
             self.open()
 

@@ -55,7 +55,8 @@ class CaughtUp:
             self._ends[partition[0]][partition] = end
         # A halt that an earlier run left behind is tried again by this one. It counts only once a live worker
         # has reported it anew.
-        self._inherited = self._patiently(lambda: site.cluster.committed(site.plan.group))
+        inputs = [at for stage in site.plan.stages.values() for at in site.partitions(stage.topic)]
+        self._inherited = self._patiently(lambda: site.cluster.committed(site.plan.group, inputs))
 
     def _patiently(self, ask: Callable[[], T]) -> T:
         while not self.cancelled.is_set():
@@ -72,7 +73,7 @@ class CaughtUp:
 
     def _stage_positions(self, ends: Mapping[Partition, int]) -> dict[Partition, int]:
         positions = {}
-        for partition, found in self._site.cluster.committed(self._site.plan.group).items():
+        for partition, found in self._site.cluster.committed(self._site.plan.group, ends).items():
             if partition in ends:
                 status = Status.of(found[1])
                 if status and status.halted and found != self._inherited.get(partition):
@@ -116,7 +117,7 @@ class CaughtUp:
 
     def _await_archive(self, node: ArchiveNode) -> None:
         ends = self._note_ends(self._site.plan.journal_of(node))
-        committed = partial(self._site.cluster.committed, self._site.plan.archive_group(node))
+        committed = partial(self._site.cluster.committed, self._site.plan.archive_group(node), ends)
         self._await(node.name, ends, lambda: {at: offset for at, (offset, _) in committed().items()})
 
     def wait(self, *, only_tables: bool = False) -> bool:

@@ -75,7 +75,9 @@ class Storm:
                 del self._healing[patient]
                 cure()
         for worker in self._workers:
-            assert worker.running or worker in self._healing, f"A worker exited:\n{worker.log[-4_000:]}"
+            assert worker.running or worker in self._healing, (
+                f"A worker exited with {worker.wait()}:\n{worker.log[-4_000:]}"
+            )
         return len(self._healing)
 
     def _victim(self):
