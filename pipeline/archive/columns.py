@@ -19,6 +19,7 @@ from pipeline.operators.partials import EventTime
 from pipeline.records.binary import varint
 from pipeline.records.migrations import lift
 from pipeline.records.rows import RowCodec
+from pipeline.records.schemas import SchemaStore
 from pipeline.records.types import FieldType, RecordType
 from pipeline.sinks.encoding import encode_nested
 from pipeline.sinks.layout import Column
@@ -54,12 +55,17 @@ def _column(name: str, field: FieldType, values: list[Any]) -> tuple[Any, Any]:
 
 
 def to_table(
-    type: RecordType, time: EventTime | None, pages: Sequence[Page], first: int, of_source: bool
+    type: RecordType,
+    time: EventTime | None,
+    pages: Sequence[Page],
+    first: int,
+    of_source: bool,
+    schemas: SchemaStore | None = None,
 ) -> Any:
     ops, packed, entries = spell([entry for page in pages for entry in page.entries])
     sizes = [sum((e.before is not None) + (e.after is not None) for e in page.entries) for page in pages]
     owners = [page for page, size in zip(pages, sizes, strict=True) for _ in range(size)]
-    codec = RowCodec(type)
+    codec = RowCodec(type, schemas)
     rows, times = codec.unpack_many(packed), [page.time for page in owners]
     leading = {
         "offset": pa.array(range(first, first + len(rows)), pa.int64()),
@@ -95,7 +101,7 @@ def _values(batch: Any, name: str) -> list[Any]:
     return [None if value is None else parse(value) for value in values] if parse else values
 
 
-def to_rows(type: RecordType, batch: Any, footer: Footer) -> list[Any]:
+def to_rows(type: RecordType, batch: Any, footer: Footer, schemas: SchemaStore | None = None) -> list[Any]:
     """A batch's rows as today's type. Those of an older version go through its migrations."""
     if footer.type != type.name or footer.version > type.version:
         raise ArchiveError(
@@ -125,4 +131,4 @@ def to_rows(type: RecordType, batch: Any, footer: Footer) -> list[Any]:
             dict(zip(names, row, strict=True))
             for row in zip(*(_values(batch, n) for n in names), strict=True)
         ]
-    return [lift(type, footer.version, values, footer.schema) for values in old]
+    return [lift(type, footer.version, values, footer.schema, schemas=schemas) for values in old]

@@ -15,7 +15,7 @@ from pipeline.operators.journal import APPEND, CORRECT_FROM, RETRACT
 from pipeline.plan.planner import Plan
 from pipeline.records.keys import Placement
 from pipeline.records.types import RecordType
-from pipeline.records.wire import ChangeEncoder, Op
+from pipeline.records.wire import ChangeEncoder, Op, SchemaStore
 from pipeline.transport.cluster import Cluster
 
 
@@ -50,7 +50,12 @@ def first_since(archive: Archive, partition: int, since: datetime) -> int | None
 
 
 def records(
-    archive: Archive, type: RecordType, partition: int, start: int, end: int
+    archive: Archive,
+    type: RecordType,
+    partition: int,
+    start: int,
+    end: int,
+    schemas: SchemaStore | None = None,
 ) -> Iterator[list[Record]]:
     """Those with offsets from `start` up to `end`. The changes that one record made stay in one list."""
     encoder, placement = ChangeEncoder(type, source="archive"), Placement(type)
@@ -63,7 +68,7 @@ def records(
     for batch, footer in archive.read(skip=passed):
         batch = batch.filter((pc.field("_partition") == partition) & (pc.field("_offset") >= start))
         wanted = batch.filter(pc.field("_offset") < end)
-        rows = to_rows(type, wanted, footer)
+        rows = to_rows(type, wanted, footer, schemas)
         columns = [wanted.column(name).to_pylist() for name in ("op", "_offset", "_id")]
         stamps = wanted.column("_log_time").cast(pa.int64()).to_pylist()
         for row, key, millis, op, offset, id in zip(

@@ -142,7 +142,14 @@ class ArchiveWriter:
                     ends[page.partition] = entry.offset + 1
             footer.position = self._position
             with self._archive.failing_clearly():
-                table = to_table(shape.type, shape.time, self._pages, self._offset, footer.source is not None)
+                table = to_table(
+                    shape.type,
+                    shape.time,
+                    self._pages,
+                    self._offset,
+                    footer.source is not None,
+                    self._site.deployment.history,
+                )
             self._archive.append(self._offset, table, footer)
             self._offset, self._pages, self._bytes = self._offset + len(table), [], 0
             self._written()

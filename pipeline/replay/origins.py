@@ -167,7 +167,7 @@ class ArchiveGate(Gate):
             end = reach if isinstance(source.merge, Snapshot) else min(oldest, reach)
             if position >= end:
                 break
-            for messages in records(archive, source.type, number, position, end):
+            for messages in records(archive, source.type, number, position, end, site.deployment.history):
                 yield Batch(topic, number, messages, messages[-1].offset() + 1, at_end=False)
             yield Batch(topic, number, [], position := end, at_end=False)
         super().start(partition, position)

@@ -96,6 +96,7 @@ class _Partition:
         store = Store(backend, (site.settings.cache_mb << 20) // site.deployment.partitions[stage.topic])
         mailbox = Mailbox(stage.name, number, store, 0)
         self._context = Context(stage.name, stage.topic, number, store, mailbox, sys.maxsize, 0)
+        self._context.history = site.deployment.history
         self._intake = Wiring(site.deployment, stage, self._context).entry
         self._pairing = Pairing("retract", self._context, source.type, None, of_source=True)
         self._intake.followers.append(self._pairing)
@@ -140,7 +141,7 @@ class Retraction:
             stack.callback((backend := RocksBackend(folder / str(number))).close)
             self._partitions.append(_Partition(site, source, number, backend))
         self.codec, self._placement = RowCodec(source.type), Placement(source.type)
-        self._decoder = ChangeDecoder(source.type, site.deployment.schemas)
+        self._decoder = ChangeDecoder(source.type, site.deployment.history)
         self._open: dict[tuple[int, bytes | None], list[Undo]] = {}
         self._undos: list[Undo] = []
         self.selected = 0

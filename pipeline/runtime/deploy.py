@@ -173,8 +173,9 @@ def deploy(
         stage.topic: stage.head for stage in plan.stages.values() if isinstance(stage.head, SourceNode)
     }
     for type in (*published_types(plan), *(node.type for node in sources.values() if not node.external)):
-        schemas.register(type.name, type.version, type.schema)
-    record(cluster, plan, history, news(plan, history))
+        if store:
+            schemas.register(type.name, type.version, type.schema)
+    record(cluster, plan, history, news(plan, history) if store else ())
     known = before.starts if before else first_starts or {}
     starts = {name: known.get(name) or _start(cluster, node, topics[name]) for name, node in sources.items()}
     stored = StoredPlan(

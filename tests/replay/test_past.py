@@ -4,10 +4,11 @@ from datetime import UTC, datetime, timedelta
 import pytest
 from typer.testing import CliRunner
 
-from pipeline import Count, DefinitionError, PipelineError, Topology, Tumbling, record
+from pipeline import Count, DefinitionError, PipelineError, Topology, Tumbling, migration, record
 from pipeline.cli.in_process import _store
 from pipeline.cli.main import app
 from pipeline.settings import Settings
+from pipeline.sinks.tables import Translation, latest, table_of
 from pipeline.testing import Driver
 
 START = datetime(2025, 3, 1, tzinfo=UTC)
@@ -124,3 +125,29 @@ def test_names_that_would_clash_are_refused_when_the_topology_is_built():
     stream.materialize("rows", history=True)
     with pytest.raises(DefinitionError, match="share the table 'rows_history'"):
         stream.materialize("rows_history")
+
+
+def test_a_history_is_read_through_the_migrations_of_its_rows():
+    @record("past.Price", version=2, primary_key="item", time="since")
+    class Priced:
+        item: str
+        since: datetime
+        text: str
+
+    @migration(Priced, from_version=1)
+    def spell(values):
+        return values | {"text": f"{values['cents']}c"}
+
+    old, new = Topology("past"), Topology("past")
+    old.source("prices", Price).materialize("prices", history=True)
+    new.source("prices", Priced).materialize("prices", history=True)
+    driver = Driver(old, now=START)
+    driver.upsert("prices", price("tea", 100, 1))
+    driver.redeploy(new)
+    driver.upsert("prices", Priced(item="tea", since=START, text="free"))
+    driver.flush()
+    machine = driver._machine
+    history = machine.plan.projection("prices.history")
+    values = {key: record.value() for key, record in latest(machine.log.records(history.topic)).items()}
+    rows = Translation(table_of(history), machine.deployment.history).writes(values).rows
+    assert [(row._op, row.text) for row in rows] == [(0, "100c"), (2, "100c"), (3, "free")]
