@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from pipeline.archive.columns import to_rows
 from pipeline.archive.folder import Archive, Footer
 from pipeline.archive.writer import read_page
-from pipeline.changelog.messages import Record
+from pipeline.changelog.messages import Replayed
 from pipeline.operators.journal import APPEND, CORRECT_FROM, RETRACT
 from pipeline.plan.planner import Plan
 from pipeline.records.keys import Placement
@@ -56,10 +56,10 @@ def records(
     start: int,
     end: int,
     schemas: SchemaStore | None = None,
-) -> Iterator[list[Record]]:
+) -> Iterator[list[Replayed]]:
     """Those with offsets from `start` up to `end`. The changes that one record made stay in one list."""
     encoder, placement = ChangeEncoder(type, source="archive"), Placement(type)
-    held: list[Record] = []
+    held: list[Replayed] = []
     before: Any = None
 
     def passed(footer: Footer) -> bool:
@@ -84,7 +84,7 @@ def records(
                 id=None if again else id,
                 system_time=millis * 1_000,
             )
-            held.append(Record(key, value, offset, millis))
+            held.append(Replayed(key, value, offset, millis))
         whole = len(held)
         while whole and held[whole - 1].offset() == held[-1].offset():
             whole -= 1

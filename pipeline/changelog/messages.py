@@ -62,3 +62,9 @@ class Record:
 
     def timestamp(self) -> tuple[int, int]:
         return LOG_APPEND_TIME, self._millis
+
+
+class Replayed(Record):
+    """Made from an archive, and so in our envelope whatever the format of its topic."""
+
+    __slots__ = ()

@@ -11,6 +11,7 @@ import msgspec
 
 from pipeline.changelog.merge import Append, Ledger
 from pipeline.changelog.mergers import APPEND, DELETE, SKIP, SNAPSHOT_BEGIN, UPSERT, Arrivals
+from pipeline.changelog.messages import Replayed
 from pipeline.durations import from_micros
 from pipeline.errors import RowError
 from pipeline.formats.choices import Debezium
@@ -24,7 +25,7 @@ from pipeline.operators.letters import DeadLetter
 from pipeline.operators.regroup import RECORD, TRUNCATE, Entry, OrderedSender
 from pipeline.operators.step import Step
 from pipeline.records.rows import RowCodec
-from pipeline.records.wire import Op, SchemaStore
+from pipeline.records.wire import Changes, Op, SchemaStore
 
 
 class ForeignIntake(Intake):
@@ -36,7 +37,9 @@ class ForeignIntake(Intake):
         super().__init__(name, context, reading, schemas)
         self._foreign, self._debezium = decoder, isinstance(decoder.format, Debezium)
 
-    def _decode(self, values: list[bytes | None]) -> Events:
+    def _decode(self, values: list[bytes | None]) -> Changes:
+        if isinstance(self.context.messages[0], Replayed):
+            return super()._decode(values)
         events = self._foreign.decode(values, [message.key() for message in self.context.messages])
         self._bar_truncates(events, "this source keeps no rows that it could take back")
         if self._debezium:

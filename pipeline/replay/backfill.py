@@ -21,7 +21,7 @@ from msgspec.structs import replace
 
 from pipeline.plan.outline import outline
 from pipeline.plan.planner import Plan, Projection
-from pipeline.replay.origins import ArchiveGate, choose_starts
+from pipeline.replay.origins import ArchiveGate, choose_starts, sources_of
 from pipeline.replay.removal import Belongings, belongings, groups_of, remove
 from pipeline.replay.tables import databases, ownership
 from pipeline.runtime.deploy import Site, deploy, read_plan
@@ -192,7 +192,7 @@ class Backfill:
         committed = self._cluster.committed(plan.group)
         return {
             partition: committed.get(partition, (0, ""))[0]
-            for topic in self.site.stored.starts
+            for topic in sources_of(self.site.plan)
             for partition in self.site.partitions(topic)
         }
 

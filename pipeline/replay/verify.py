@@ -22,7 +22,7 @@ from pipeline.changelog.messages import Batch
 from pipeline.plan.nodes import AggregateNode
 from pipeline.plan.planner import Projection
 from pipeline.records.rows import RowCodec
-from pipeline.replay.origins import describe_loss
+from pipeline.replay.origins import describe_loss, sources_of
 from pipeline.replay.reading import read_between, readable
 from pipeline.replay.recompute import Recomputation
 from pipeline.runtime.deploy import Site
@@ -142,7 +142,8 @@ def scratch_folder(site: Site) -> Iterator[Path]:
 def _origins(site: Site) -> tuple[dict[Partition, int], dict[str, Cover]]:
     starts: dict[Partition, int] = {}
     covers: dict[str, Cover] = {}
-    for topic, wanted in site.stored.starts.items():
+    for topic in sources_of(site.plan):
+        wanted = site.stored.starts[topic]
         kept, cover = readable(site, topic, wanted)
         if loss := describe_loss(topic, wanted, kept):
             raise ReplayError(f"{loss} So the projections cannot be recomputed.")

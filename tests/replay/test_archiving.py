@@ -3,6 +3,8 @@ import shutil
 import duckdb
 import pytest
 
+from pipeline.transport.cluster import TopicSpec
+
 
 def changelog(code):
     files = code.settings.state_dir / "archives" / code.plan.name / "orders" / "*.parquet"
@@ -55,3 +57,30 @@ def test_a_folder_that_has_lost_files_stops_the_archive_and_says_so(shop):
     worker = code.start("--until-caught-up")
     assert worker.wait() == 1
     assert "Put them back" in worker.log
+
+
+FOREIGN = """
+from pipeline import Json, Sum, Topology, record
+
+@record("foreign.Click")
+class Click:
+    n: int
+
+topology = Topology("foreign")
+clicks = topology.source({topic!r}, Click, format=Json(), external=True)
+clicks.archive("clicks")
+clicks.aggregate("sum", total=Sum("n")).materialize("total")
+"""
+
+
+def test_someone_elses_json_topic_is_rebuilt_from_its_archive(deployment, prefix, tmp_path):
+    topic = prefix + "theirs"
+    (file := tmp_path / "foreign.py").write_text(FOREIGN.format(topic=topic))
+    code = deployment(file)
+    code.cluster.ensure([TopicSpec(topic, 1)])
+    for n in 1, 10, 100:
+        code.cluster.append(topic, None, b'{"n": %d}' % n)
+    code.catch_up()
+    code.cluster.append(topic, None, b'{"n": 1000}')
+    code.cluster.purge({(topic, 0): 2})
+    assert "total: 111 -> 1111" in code.command("backfill").stdout
