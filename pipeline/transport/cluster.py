@@ -82,6 +82,7 @@ class Cluster:
         self._patience = 3 * settings.connect_timeout
         self._watch = ConnectionWatch(settings)
         self._admin = open_client(AdminClient, admin_config(settings) | {"error_cb": self._watch.note})
+        self._any_topic = f"{settings.prefix}pipeline.schemas"  # to ask about, whether it exists or not
         self._reached = False
         self._lock = threading.Lock()
         self._producer: Producer | None = None
@@ -93,16 +94,15 @@ class Cluster:
         deadline = time.monotonic() + self.settings.connect_timeout
         self._admin.poll(0)
         self._watch.forgive()
+        # Short tries first, since a refusal is heard only between them.
+        timeout = 0.25
         while (left := deadline - time.monotonic()) > 0.01 and not self._watch.refused:
-            answer = self._admin.describe_cluster(request_timeout=min(left, 3))
-            while not answer.done() and not self._watch.refused:
-                self._admin.poll(0.002)
-            if answer.done() and answer.exception() is None:
-                self._reached = True
-                return
+            with suppress(KafkaException):
+                if self._admin.list_topics(self._any_topic, min(timeout, left)).brokers:
+                    self._reached = True
+                    return
             self._admin.poll(0.01)
-            if not self._watch.refused and deadline - time.monotonic() > 1:
-                self._refresh(())
+            timeout *= 2
         raise BrokerError(self._watch.explain())
 
     def describe(self, names: Iterable[str]) -> dict[str, TopicInfo]:
@@ -292,7 +292,7 @@ class Cluster:
 
     def _create(self, specs: Iterable[TopicSpec], timeout: float) -> None:
         copies = self.settings.replication_factor or min(
-            3, len(self._result(self._admin.describe_cluster(request_timeout=timeout)).nodes)
+            3, len(self._admin.list_topics(self._any_topic, timeout).brokers) or 1
         )
         # With two copies, asking for both would stop all writes whenever one broker restarts.
         in_sync = {"min.insync.replicas": "2" if copies >= 3 else "1"}
@@ -400,7 +400,7 @@ class Cluster:
     def _refresh(self, topics: Iterable[str]) -> None:
         """Left alone, the client would go on asking a dead leader or controller for five minutes."""
         with suppress(KafkaException):
-            for topic in set(topics) or [f"{self.settings.prefix}pipeline.schemas"]:
+            for topic in set(topics) or [self._any_topic]:
                 self._admin.list_topics(topic, 1)
 
     def _error(self, what: str, error: KafkaError) -> BrokerError:

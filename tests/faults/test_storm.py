@@ -66,9 +66,10 @@ def test_a_long_storm_on_three_brokers_leaves_every_output_equal_to_the_batch_qu
         faults = [*storm.faults(), "worker added or removed", "kill -9 at random"]
         shuffling.shuffle(faults)
         share = min((storm.counts.total() + len(faults)) / 200, 1)
-        survive(trade, crew, storm, faults, changes=int(share * 1_000_000), per_second=1_200)
-        rounds += 1
-        print(f"Round {rounds}: all outputs are right after {trade.changes:,} changes", flush=True)
+        with capsys.disabled():
+            survive(trade, crew, storm, faults, changes=int(share * 1_000_000), per_second=1_200)
+            rounds += 1
+            print(f"Round {rounds}: all outputs are right after {trade.changes:,} changes", flush=True)
     with capsys.disabled():
         print(f"\nSeed {SEED}: {storm.counts.total()} faults over {trade.changes:,} changes", end=" ")
         print(f"in {time.monotonic() - began:.0f} s. All outputs were right after each of {rounds} rounds.")

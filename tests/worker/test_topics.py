@@ -61,6 +61,7 @@ def test_a_changelog_that_has_lost_its_last_commit_is_refused(tally):
     tally.catch_up()
     for message in earlier:
         tally.cluster.append(changelog, message.key(), message.value(), 0)
+    publish(tally, [10])
     assert "has lost records: its state is for offset 10" in refusal(tally)
 
 
