@@ -31,13 +31,12 @@ def _where(error: BaseException) -> str:
     return f"{theirs[-1].filename}, line {theirs[-1].lineno}" if theirs else ""
 
 
-def load_topology(text: str) -> Topology:
-    target, _, attribute = text.partition(":")
+def load_module(target: str) -> ModuleType:
     if (here := str(Path.cwd())) not in sys.path:
         sys.path.insert(0, here)
     is_file = target.endswith(".py") or "/" in target or not target.strip(".")
     try:
-        module = _import_file(Path(target).absolute()) if is_file else importlib.import_module(target)
+        return _import_file(Path(target).absolute()) if is_file else importlib.import_module(target)
     except Exception as error:
         if not (where := _where(error)):
             raise DefinitionError(
@@ -46,6 +45,11 @@ def load_topology(text: str) -> Topology:
             ) from None
         kind = "" if isinstance(error, PipelineError) else f"{type(error).__name__}: "
         raise DefinitionError(f"{where}: {kind}{error}") from None
+
+
+def load_topology(text: str) -> Topology:
+    target, _, attribute = text.partition(":")
+    module = load_module(target)
     found = {name: value for name, value in vars(module).items() if isinstance(value, Topology)}
     name = attribute or ("topology" if "topology" in found or len(found) != 1 else next(iter(found)))
     if name in found:

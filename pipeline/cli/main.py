@@ -7,7 +7,20 @@ from typing import Annotated
 
 import typer
 
-from pipeline.cli import archive, backfill, demo, dev, dlq, keyspace, plan, publish, query, repair, run
+from pipeline.cli import (
+    archive,
+    backfill,
+    demo,
+    dev,
+    dlq,
+    keyspace,
+    plan,
+    publish,
+    query,
+    repair,
+    run,
+    schema,
+)
 from pipeline.errors import PipelineError, StopTimedOut
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -24,6 +37,7 @@ app.command()(repair.retract)
 app.command()(repair.reset)
 app.add_typer(archive.app, name="archive")
 app.add_typer(dlq.app, name="dlq")
+app.add_typer(schema.app, name="schema")
 app.command()(keyspace.capture)
 app.command()(keyspace.mirror)
 

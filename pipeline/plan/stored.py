@@ -55,14 +55,19 @@ def _distinct(types: Iterable[RecordType]) -> list[RecordType]:
     return list({(type.name, type.version): type for type in types}.values())
 
 
+def _nodes(plan: Plan) -> list[nodes.Node]:
+    """With the projections of histories, which are no steps of their own."""
+    return [*plan.nodes, *(projection.node for projection in plan.projections.values())]
+
+
 def all_types(plan: Plan) -> list[RecordType]:
     """Each after those that it is made from. Any of them may be in a dead letter."""
-    return _distinct(node.shape.type for node in plan.nodes)
+    return _distinct(node.shape.type for node in _nodes(plan))
 
 
 def stored_types(plan: Plan) -> list[RecordType]:
     """Those whose rows are in state or in an output."""
-    outputs = [node.shape.type for node in plan.nodes if isinstance(node, nodes.OutputNode)]
+    outputs = [node.shape.type for node in _nodes(plan) if isinstance(node, nodes.OutputNode)]
     return _distinct(
         [*(table.type for stage in plan.stages.values() for table in row_tables(stage)), *outputs]
     )

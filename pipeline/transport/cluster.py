@@ -256,7 +256,12 @@ class Cluster:
             self._retry(f"purge {_list(topics)}", attempt, topics)
 
     def read(
-        self, topic: str, partitions: Iterable[int] | None = None, start: Mapping[int, int] | None = None
+        self,
+        topic: str,
+        partitions: Iterable[int] | None = None,
+        start: Mapping[int, int] | None = None,
+        *,
+        committed: bool = True,
     ) -> Iterator[Message]:
         """The committed records up to the end as it is at this call. Open transactions are waited out."""
         if partitions is None:
@@ -265,7 +270,9 @@ class Cluster:
             partitions = range(info.partitions)
         ends = self.offsets([(topic, number) for number in partitions], "end")
         starts = start or {}
-        return self._read(topic, starts, {n: end for (_, n), end in ends.items() if end > starts.get(n, 0)})
+        return self._read(
+            topic, starts, {n: end for (_, n), end in ends.items() if end > starts.get(n, 0)}, committed
+        )
 
     def append(self, topic: str, key: bytes | None, value: bytes | None, partition: int | None = None) -> int:
         """Writes one record durably and returns its offset. After an error it may or may not be there."""
@@ -326,11 +333,14 @@ class Cluster:
         topics = [topic for topic, _ in wanted]
         return self._retry(f"read the offsets of {_list(topics)}", attempt, topics) if wanted else {}
 
-    def _read(self, topic: str, starts: Mapping[int, int], ends: dict[int, int]) -> Iterator[Message]:
+    def _read(
+        self, topic: str, starts: Mapping[int, int], ends: dict[int, int], committed: bool
+    ) -> Iterator[Message]:
         if not ends:
             return
         # The client insists on a group, though this reader never joins it or commits to it.
         ours = {"group.id": f"{self.settings.prefix}pipeline.reader"}
+        ours |= {} if committed else {"isolation.level": "read_uncommitted"}
         consumer = open_client(Consumer, consumer_config(self.settings, **ours))
         try:
             consumer.assign([TopicPartition(topic, n, starts.get(n, OFFSET_BEGINNING)) for n in ends])

@@ -6,7 +6,7 @@ abort whatever was in doubt and refuse any request of the old one that is still 
 """
 
 import logging
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -99,6 +99,7 @@ class Transactions:
         state: Sequence[StateWrites],
         positions: Sequence[Position] = (),
         generation: object = None,
+        check: Callable[[], None] | None = None,
     ) -> dict[Partition, int]:
         """Returns the offset after the last entry written to each changelog. Raises CommitFailed."""
         self._renew_if_retried()
@@ -109,6 +110,8 @@ class Transactions:
             # Every record must be in its log before the group accepts the positions. A task's next owner
             # waits only for the transactions that it finds in the changelog.
             self._flush()
+            if check:
+                self._abort_unless(check)
             if positions:
                 self._send_positions(positions, generation)
             self._end()
@@ -131,6 +134,14 @@ class Transactions:
         if self._link.broke:
             self.close()
             self.open()
+
+    def _abort_unless(self, check: Callable[[], None]) -> None:
+        """`check` runs once every record is in the log, and raises to abort."""
+        try:
+            check()
+        except BaseException:
+            self._abort()
+            raise
 
     def _abort(self) -> None:
         try:

@@ -18,6 +18,7 @@ PAGES = [
     "docs/event-time.md",
     "docs/steps.md",
     "docs/testing.md",
+    "docs/versions.md",
 ]
 BLOCK = re.compile(r"(?:^<!-- (not run|needs kafka) -->\n+)?^```python\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 

@@ -1,0 +1,172 @@
+"""`pipeline schema`: keep schemas/ in step with the code, and see old versions out of topics and state."""
+
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from pipeline.cli.loading import load_module, load_topology
+from pipeline.cli.options import TopologyArgument, with_settings
+from pipeline.cli.output import Format, print_rows, progress, start_logging
+from pipeline.errors import DefinitionError, PipelineError
+from pipeline.plan import nodes
+from pipeline.plan.planner import Plan
+from pipeline.plan.stored import all_types
+from pipeline.plan.topology import Topology
+from pipeline.records.fields import is_record
+from pipeline.records.folder import SchemaFolder
+from pipeline.records.schemas import SchemaConflict, same_schema
+from pipeline.records.types import RecordType, record_type
+from pipeline.settings import Settings
+
+if TYPE_CHECKING:
+    from pipeline.runtime.letterbox import Letterbox
+    from pipeline.runtime.usage import Use
+
+app = typer.Typer(no_args_is_help=True, help="Check, count and migrate the versions of record types.")
+
+Modules = Annotated[
+    list[str] | None,
+    typer.Argument(
+        metavar="[TOPOLOGY]...",
+        help="Modules or files with topologies or record types. By default, topologies/*.py.",
+        show_default=False,
+    ),
+]
+Folder = Annotated[Path, typer.Option("--dir", help="Where the schemas are kept.")]
+
+
+def _in_topology(topology: Topology) -> Iterator[tuple[RecordType, bool]]:
+    """The types of its steps, each with whether a step made it. Those are a contract only on a topic."""
+    steps = topology._graph.nodes.values()
+    made = {n.shape.type for n in steps if n.shape.type.name == topology._graph.type_name(n.name)}
+    for node in steps:
+        if node.shape.type not in made or isinstance(node, nodes.TopicNode):
+            yield node.shape.type, node.shape.type in made
+
+
+def _types(modules: list[str] | None) -> dict[RecordType, bool]:
+    modules = modules or [str(path) for path in sorted(Path("topologies").glob("[!_]*.py"))]
+    if not modules:
+        raise DefinitionError("There is no topologies/*.py here. Name the modules that define your types.")
+    found: list[tuple[RecordType, bool]] = []
+    for value in [value for name in modules for value in vars(load_module(name.partition(":")[0])).values()]:
+        if isinstance(value, Topology):
+            found += _in_topology(value)
+        elif is_record(value) and not record_type(value).name.startswith("pipeline."):
+            found.append((record_type(value), False))
+    if not found:
+        raise DefinitionError(f"There is no record type in {', '.join(modules)}.")
+    distinct: dict[tuple[str, int], tuple[RecordType, bool]] = {}
+    for type, derived in found:
+        other, _ = distinct.setdefault((type.name, type.version), (type, derived))
+        if not same_schema(other.schema, type.schema):
+            raise DefinitionError(
+                f"Two different types are both {type.name} version {type.version}. Rename one."
+            )
+    return dict(distinct[each] for each in sorted(distinct))
+
+
+@app.command()
+def sync(
+    modules: Modules = None,
+    folder: Folder = Path("schemas"),
+    force: Annotated[bool, typer.Option("--force", help="Overwrite a version that was never used.")] = False,
+) -> None:
+    """Write each type's current schema to schemas/TYPE/vN.avsc. Earlier versions stay."""
+    types, conflicts = _types(modules), []
+    for type in types:
+        try:
+            if path := SchemaFolder(folder).sync(type, force=force):
+                print(f"Wrote {path}")
+        except SchemaConflict as conflict:
+            conflicts.append(str(conflict))
+    _fail_on(conflicts)
+    print(f"{folder} is up to date. Types: {len(types)}.")
+
+
+@app.command()
+def check(modules: Modules = None, folder: Folder = Path("schemas")) -> None:
+    """Fail if a type was edited without a new version, or breaks an earlier one without a migration."""
+    types, schemas = _types(modules), SchemaFolder(folder)
+    _fail_on([each for type, derived in types.items() for each in schemas.problems(type, derived=derived)])
+    print(f"{folder} agrees with the code. Types: {len(types)}.")
+
+
+def _fail_on(problems: list[str]) -> None:
+    if problems:
+        raise PipelineError("\nerror: ".join(problems))
+
+
+def _open(topology: str, settings: Settings) -> "Letterbox":
+    from pipeline.runtime.letterbox import Letterbox
+
+    start_logging()
+    return Letterbox(Plan(load_topology(topology), settings.prefix), settings)
+
+
+def _verdicts(box: "Letterbox", uses: "list[Use]") -> Iterator[str]:
+    from pipeline.runtime.usage import parts
+
+    for type in all_types(box.plan):
+        for version in sorted(type.migrations):
+            needing = [
+                use
+                for use in uses
+                for name, its in parts(box.plan, box.history, use.type, use.version)
+                if name == type.name and its <= version
+            ]
+            what = f"The migration of {type.name} from version {version}"
+            if kept := [use.topic for use in needing if use.latest != 0]:
+                yield f"{what} is needed by {', '.join(dict.fromkeys(kept))}."
+            elif needing:
+                topics = ", ".join(dict.fromkeys(use.topic for use in needing))
+                yield f"{what} is needed until Kafka has compacted {topics}."
+            elif any(each.version <= version and not each.retired for each in box.history.of(type.name)):
+                yield f"{what} can be deleted after `pipeline schema migrate`."
+            else:
+                yield f"{what} can be deleted, unless an archive or another reader needs it."
+
+
+@app.command()
+@with_settings
+def usage(
+    topology: TopologyArgument, settings: Settings, format: Annotated[Format, typer.Option()] = "table"
+) -> None:
+    """Count the versions on topics, in state and in dead letters, and say which migrations are needed."""
+    from pipeline.runtime import usage as counting
+
+    box = _open(topology, settings)
+    uses = counting.usage(box)
+    print_rows(counting.Use._fields, (use._asdict() for use in uses), format)
+    for verdict in _verdicts(box, uses):
+        print(verdict, file=sys.stderr)
+
+
+@app.command()
+@with_settings
+def migrate(topology: TopologyArgument, settings: Settings) -> None:
+    """Rewrite state and compacted topics in the current versions. Safe beside workers, and to interrupt."""
+    from pipeline.runtime import usage as counting
+    from pipeline.runtime.deploy import deploy
+    from pipeline.worker.migrating import Migration
+
+    box = _open(topology, settings)
+    types = all_types(box.plan)
+    for name, version in {type.name: type.version for type in types}.items():
+        if (newest := max((each.version for each in box.history.of(name)), default=0)) > version:
+            raise PipelineError(
+                f"{name} has been deployed as version {newest}, and this code has version {version}. Run "
+                "this with the newest code."
+            )
+    with progress() as report:
+        migration = Migration(deploy(box.plan, settings), report)
+        print(f"Rewrote {migration.rewrite_state():,} stored rows.")
+        for topic, count in migration.rewrite_topics().items():
+            print(f"Rewrote {count:,} records on {topic}.")
+        migration.retire(uses := counting.usage(box))
+    box.history.refresh()
+    for verdict in _verdicts(box, uses):
+        print(verdict)
