@@ -6,11 +6,9 @@ fields also has the column `_packed`, from which its rows are read back exactly.
 
 from collections.abc import Sequence
 from decimal import Decimal
-from io import BytesIO
 from typing import Any
 from uuid import UUID
 
-import fastavro
 import pyarrow as pa
 
 from pipeline.archive.folder import ArchiveError, Footer
@@ -18,6 +16,7 @@ from pipeline.operators.journal import Page, spell
 from pipeline.operators.partials import EventTime
 from pipeline.records.binary import varint
 from pipeline.records.migrations import lift
+from pipeline.records.resolution import Written
 from pipeline.records.rows import RowCodec
 from pipeline.records.schemas import SchemaStore
 from pipeline.records.types import FieldType, RecordType
@@ -124,8 +123,8 @@ def to_rows(type: RecordType, batch: Any, footer: Footer, schemas: SchemaStore |
         return type.build(columns)
     old: list[Any]
     if packed is not None:
-        schema, skip = fastavro.parse_schema(footer.schema), len(varint(footer.version))
-        old = [fastavro.schemaless_reader(BytesIO(row[skip:]), schema) for row in packed]
+        written, skip = Written(footer.schema), len(varint(footer.version))
+        old = [written.read(row, skip)[0] for row in packed]
     else:
         old = [
             dict(zip(names, row, strict=True))

@@ -15,13 +15,11 @@ from pipeline.operators.partials import EventTime
 from pipeline.operators.projection import FORMAT as PROJECTION_FORMAT
 from pipeline.operators.shuffle import PARCEL_BYTES, Key
 from pipeline.operators.step import Step, pack_checked
-from pipeline.records.binary import Cursor
 from pipeline.records.columns import moments
 from pipeline.records.envelope import read_envelope
 from pipeline.records.rows import RowCodec
 from pipeline.records.scalars import DecodeError
-from pipeline.records.schemas import SchemaStore
-from pipeline.records.types import FieldType, RecordType, derive
+from pipeline.records.types import FieldType, RecordType, Sides, derive
 
 FORMAT = 1
 APPEND, RETRACT, CORRECT_FROM, CORRECT_TO = range(4)
@@ -151,31 +149,11 @@ class Journal(Pairing):
         return progress
 
 
-class HistoryType(RecordType):
-    """The history's own fields and then those of `base`, whose versions and migrations it shares."""
-
-    def __init__(self, name: str, base: RecordType) -> None:
-        fields = HISTORY_FIELDS | base.fields
-        super().__init__(name, base.version, derive(name, fields).cls, fields, HISTORY_KEY, None, None)
-        self.base, self.migrations = base, base.migrations
-
-
-class HistoryCodec(RowCodec):
-    """Avro writes fields one after another, so what follows the history's own is a row of the base type."""
-
-    def __init__(self, type: HistoryType, schemas: SchemaStore | None) -> None:
-        super().__init__(type, schemas)
-        self._base = RowCodec(type.base, schemas)
-
-    def _other_version(self, data: bytes) -> Any:
-        cursor = Cursor(data)
-        cursor.long()
-        start = cursor.position
-        for field in HISTORY_FIELDS.values():
-            if not field.nullable or cursor.present():
-                cursor.long()
-        row = self._base.current(data[:start] + data[cursor.position :])
-        return self.unpack(self.prefix + data[start : cursor.position] + row[len(self.prefix) :])
+def history_type(name: str, type: RecordType) -> RecordType:
+    made = derive(name, HISTORY_FIELDS | type.fields, version=type.version, primary_key=HISTORY_KEY)
+    # Like a join's, a row of an older version is lifted part by part.
+    made.sides = Sides(type, derive("pipeline.History", HISTORY_FIELDS), {}, "", outer=False)
+    return made
 
 
 class _Note(msgspec.Struct, array_like=True):

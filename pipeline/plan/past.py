@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from pipeline.errors import DefinitionError
-from pipeline.operators.journal import HISTORY_FIELDS, HISTORY_KEY, HistoryType
+from pipeline.operators.journal import HISTORY_FIELDS, HISTORY_KEY, history_type
 from pipeline.operators.partials import EventTime
 from pipeline.plan.graph import Graph
 from pipeline.plan.nodes import ArchiveNode, Node, Order, ProjectionNode, Shape, SourceNode
@@ -44,7 +44,7 @@ def archive_node(name: str, input: Node) -> ArchiveNode:
 def with_history(graph: Graph, node: ProjectionNode) -> ProjectionNode:
     name = node.projection
     _refuse_clash(f"The history of {name!r}", node.shape.type.fields, HISTORY_FIELDS)
-    type = HistoryType(graph.type_name(f"{name}_history"), node.shape.type)
+    type = history_type(graph.type_name(f"{name}_history"), node.shape.type)
     shape = Shape(type, None, HISTORY_KEY, Order.SETTLED, clocked=False, limited=False)
     history = ProjectionNode(
         f"{node.name}/history",

@@ -10,6 +10,7 @@ import msgspec
 
 from pipeline.operators.journal import Page, spell
 from pipeline.operators.letters import DeadLetter
+from pipeline.operators.regroup import Entry
 from pipeline.operators.renewal import RowTable
 from pipeline.operators.shuffle import Parcel
 from pipeline.plan import nodes
@@ -19,7 +20,7 @@ from pipeline.records.changes import CONTROL_TYPE
 from pipeline.records.history import History
 from pipeline.records.rows import version_of
 from pipeline.records.types import RecordType
-from pipeline.records.wire import DecodeError, read_envelope
+from pipeline.records.wire import DecodeError, Op, read_envelope
 from pipeline.runtime.letterbox import Letterbox
 from pipeline.transport.cluster import Cluster
 
@@ -86,7 +87,11 @@ def _in_state(tables: list[RowTable], key: bytes, value: bytes) -> Iterator[Vers
 def _in_parcel(stage: Stage, key: bytes, value: bytes) -> Iterator[Version]:
     with suppress(msgspec.DecodeError):
         parcel = msgspec.msgpack.decode(value, type=Parcel)
-        yield from ((stage.head.inputs[parcel.port].shape.type.name, version_of(row)) for row in parcel.rows)
+        rows = parcel.rows
+        if isinstance(stage.head, nodes.MergeNode):
+            entries = (entry for load in rows for entry in msgspec.msgpack.decode(load, type=list[Entry]))
+            rows = [row for op, _, row, *_ in entries if op == Op.UPSERT and row]
+        yield from ((stage.head.inputs[parcel.port].shape.type.name, version_of(row)) for row in rows)
 
 
 def _in_projection(type: RecordType, key: bytes, value: bytes) -> Iterator[Version]:
@@ -126,7 +131,11 @@ def _in_letter(plan: Plan, letter: DeadLetter) -> Iterator[Version]:
 
 def usage(box: Letterbox) -> list[Use]:
     cluster, plan = box.cluster, box.plan
-    ours = [node for node in plan.nodes if isinstance(node, nodes.SourceNode | nodes.TopicNode)]
+    ours = [
+        node
+        for node in plan.nodes
+        if isinstance(node, nodes.SourceNode | nodes.TopicNode) and not node.format
+    ]
     found: list[Use] = []
     for node in ours:
         kind = "source" if isinstance(node, nodes.SourceNode) else "output"

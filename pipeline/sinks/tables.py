@@ -4,7 +4,6 @@ from collections.abc import Iterable
 
 from pipeline.changelog.halves import digest
 from pipeline.changelog.messages import Message
-from pipeline.operators.journal import HistoryCodec, HistoryType
 from pipeline.operators.projection import FORMAT
 from pipeline.operators.shuffle import Key
 from pipeline.plan.planner import Projection
@@ -39,10 +38,7 @@ def latest(messages: Iterable[Message]) -> dict[bytes, Message]:
 
 class Translation:
     def __init__(self, table: Table, history: History | None = None) -> None:
-        type = table.type
-        self._codec = (
-            HistoryCodec(type, history) if isinstance(type, HistoryType) else RowCodec(type, history)
-        )
+        self._codec = RowCodec(table.type, history)
         self._key = None if table.key is None else Key.of(table.type, table.key)
 
     def _keys(self, keys: list[bytes]) -> list[object]:

@@ -13,10 +13,12 @@ from msgspec.structs import replace
 
 from pipeline.changelog.merge import Upsert
 from pipeline.errors import PipelineError
+from pipeline.formats.registry import confluent_frame
 from pipeline.metrics import Metrics
 from pipeline.operators.projection import FORMAT
 from pipeline.plan import nodes
 from pipeline.plan.stored import all_types
+from pipeline.records.envelope import change_schema
 from pipeline.records.history import Deployed, History
 from pipeline.records.rows import RowCodec, version_of
 from pipeline.records.types import RecordType
@@ -37,8 +39,8 @@ PATIENCE = 120.0
 class _Changes:
     """The records of a topic in our envelope. A new one keeps the id, time, source and tags of the old."""
 
-    def __init__(self, type: RecordType, history: History) -> None:
-        self._type, self._decoder = type, ChangeDecoder(type, history)
+    def __init__(self, type: RecordType, history: History, frame: bytes | None) -> None:
+        self._type, self._decoder, self._frame = type, ChangeDecoder(type, history), frame
         self._encoders: dict[str, ChangeEncoder] = {}
 
     def is_stale(self, value: bytes) -> bool:
@@ -55,7 +57,7 @@ class _Changes:
         if changes.afters[0] is None:
             return None
         if old.source not in self._encoders:
-            self._encoders[old.source] = ChangeEncoder(self._type, source=old.source)
+            self._encoders[old.source] = ChangeEncoder(self._type, source=old.source, frame=self._frame)
         return self._encoders[old.source].encode(
             Op.UPSERT, None, changes.afters[0], id=old.id, event_time=old.event_time, tags=old.tags
         )
@@ -135,14 +137,20 @@ class Migration:
             upserted = (
                 isinstance(node, nodes.SourceNode) and isinstance(node.merge, Upsert) and not node.external
             )
-            if isinstance(node, nodes.SourceNode | nodes.TopicNode):
+            if isinstance(node, nodes.SourceNode | nodes.TopicNode) and not node.format:
                 topic = self._plan.topic_of(node)
                 if (upserted or isinstance(node, nodes.TopicNode)) and (
                     "compact" in self._cluster.topic_config(topic).get("cleanup.policy", "")
                 ):
-                    yield topic, _Changes(node.shape.type, self._history)
+                    yield topic, _Changes(node.shape.type, self._history, self._frame(topic, node.shape.type))
         for projection in self._plan.projections.values():
             yield projection.topic, _Projected(projection.node.shape.type, self._history)
+
+    def _frame(self, topic: str, type: RecordType) -> bytes | None:
+        registry = self._site.deployment.registry
+        if registry is None:
+            return None
+        return confluent_frame(registry.register(f"{topic}-value", change_schema(type.schema)))
 
     def rewrite_topics(self) -> dict[str, int]:
         """Returns how many records were replaced on each."""
