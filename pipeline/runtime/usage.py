@@ -131,15 +131,11 @@ def _in_letter(plan: Plan, letter: DeadLetter) -> Iterator[Version]:
 
 def usage(box: Letterbox) -> list[Use]:
     cluster, plan = box.cluster, box.plan
-    ours = [
-        node
-        for node in plan.nodes
-        if isinstance(node, nodes.SourceNode | nodes.TopicNode) and not node.format
-    ]
     found: list[Use] = []
-    for node in ours:
-        kind = "source" if isinstance(node, nodes.SourceNode) else "output"
-        found += Census(cluster, kind, plan.topic_of(node), _in_envelope).count()
+    for node in plan.nodes:
+        if isinstance(node, nodes.SourceNode | nodes.TopicNode) and not node.format:
+            kind = "source" if isinstance(node, nodes.SourceNode) else "output"
+            found += Census(cluster, kind, plan.topic_of(node), _in_envelope).count()
     found += [use for census in state_censuses(cluster, plan) for use in census.count()]
     found += parcel_usage(cluster, plan)
     for each in plan.projections.values():
