@@ -20,6 +20,7 @@ from pipeline.cli import (
     repair,
     run,
     schema,
+    tail,
 )
 from pipeline.errors import PipelineError, StopTimedOut
 
@@ -31,6 +32,7 @@ app.command()(publish.publish)
 app.command()(run.run)
 app.command()(query.query)
 app.command()(plan.plan)
+app.command()(tail.tail)
 app.command()(backfill.backfill)
 app.command()(repair.verify)
 app.command()(repair.retract)

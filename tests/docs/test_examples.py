@@ -16,6 +16,7 @@ PAGES = [
     "README.md",
     "docs/changes.md",
     "docs/event-time.md",
+    "docs/formats.md",
     "docs/steps.md",
     "docs/testing.md",
     "docs/versions.md",

@@ -1,0 +1,171 @@
+"""`pipeline tail`: a topic's records, decoded. It needs no topology, joins no group and commits nothing."""
+
+import json
+import os
+import re
+import sys
+from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import closing, suppress
+from heapq import merge
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+import typer
+
+from pipeline.cli.options import with_settings
+from pipeline.cli.output import plain
+from pipeline.durations import from_micros
+from pipeline.errors import BrokerError, PipelineError, SettingsError
+from pipeline.records.scalars import MAX_MICROS
+from pipeline.settings import Settings
+from pipeline.transport.cluster import Cluster, TopicInfo
+
+if TYPE_CHECKING:
+    from pipeline.keyspace.ops import KeyOp
+
+# JSON leaves these as they are, and a terminal would act on them.
+_UNSAFE = re.compile("[\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+@with_settings
+def tail(
+    topic: Annotated[str, typer.Argument(metavar="TOPIC", help="With the prefix or without.")],
+    settings: Settings,
+    last: Annotated[
+        int, typer.Option("--last", "-n", min=0, help="How many records of each partition.")
+    ] = 10,
+    all: Annotated[bool, typer.Option("--all", "--from-beginning", help="Every record.")] = False,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on printing what arrives.")] = False,
+    partition: Annotated[int | None, typer.Option(min=0, help="Only this partition.")] = None,
+    format: Annotated[
+        Literal["json", "resp"], typer.Option(help="A JSON object a line, or a keyspace's ops as commands.")
+    ] = "json",
+    namespace: Annotated[str | None, typer.Option(help="Only a keyspace's ops in this namespace.")] = None,
+) -> None:
+    """Print a topic's last records, decoded: changes, commands, dead letters, Avro, JSON or Debezium."""
+    cluster = Cluster(settings)
+    found = _find(cluster, topic)
+    if partition is not None and partition >= found.partitions:
+        raise SettingsError(f"Topic {found.name} has the partitions 0 to {found.partitions - 1}.")
+    numbers = range(found.partitions) if partition is None else [partition]
+    ends = cluster.offsets([(found.name, number) for number in numbers], "end")
+    printer = _Printer(cluster, format, namespace)
+    try:
+        if all:
+            printer.print(_before(ends, cluster.read(found.name, numbers)))
+        else:
+            latest = [_latest(cluster, at, ends, last) for at in ends]
+            printer.print(merge(*latest, key=lambda message: message.timestamp()[1]))
+        for messages in _arrivals(settings, ends) if follow else ():
+            printer.print(messages)
+    except KeyboardInterrupt:
+        pass
+    except BrokenPipeError:  # as from `| head`. Python would otherwise complain as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def _find(cluster: Cluster, topic: str) -> TopicInfo:
+    names = list(dict.fromkeys([cluster.settings.prefix + topic, topic]))
+    found = cluster.describe(names)
+    if not found:
+        raise BrokerError(
+            f"There is no topic {' or '.join(names)} at {cluster.settings.brokers}. `pipeline plan` lists a "
+            "topology's topics."
+        )
+    return next(found[name] for name in names if name in found)
+
+
+def _before(ends: dict[tuple[str, int], int], messages: Iterable[Any]) -> Iterator[Any]:
+    return (each for each in messages if each.offset() < ends[each.topic(), each.partition()])
+
+
+def _latest(
+    cluster: Cluster, at: tuple[str, int], ends: dict[tuple[str, int], int], count: int
+) -> deque[Any]:
+    """Compaction and transactions leave offsets with no record, so the search widens until it has enough."""
+    found: deque[Any] = deque()
+    oldest, start, span = cluster.offsets([at], "start")[at], ends[at], 2 * count + 2
+    while len(found) < count and start > oldest:
+        start, span = max(ends[at] - span, oldest), 8 * span
+        messages = cluster.read(at[0], [at[1]], {at[1]: start} if start > oldest else None)
+        found = deque(_before(ends, messages), maxlen=count)
+    return found
+
+
+def _arrivals(settings: Settings, ends: dict[tuple[str, int], int]) -> Iterator[Iterable[Any]]:
+    from pipeline.transport.reader import Reader
+
+    with closing(Reader(settings, f"{settings.prefix}pipeline.reader")) as reader:
+        for at, end in ends.items():
+            reader.start(at, end)
+        while True:
+            yield from (batch.messages for batch in reader.read(1_000, 0.1) if batch.messages)
+            while reader.out_of_range:
+                topic, number = at = reader.out_of_range.pop()
+                print(f"Records of {topic}[{number}] were deleted before they were read.", file=sys.stderr)
+                reader.start(at, None)
+
+
+class _Printer:
+    def __init__(self, cluster: Cluster, format: str, namespace: str | None) -> None:
+        from pipeline.formats.showing import Decoder
+        from pipeline.keyspace.ops import Joiner
+        from pipeline.transport.registry import open_registry
+        from pipeline.transport.schemas import TopicSchemas
+
+        settings = cluster.settings
+        self._decoder = Decoder(TopicSchemas(cluster, settings), open_registry(settings))
+        self._resp, self._wanted, self._seen = format == "resp", namespace, namespace
+        self._joiner, self._begun = Joiner(), False
+
+    def print(self, messages: Iterable[Any]) -> None:
+        self._decoder.forget_missing()
+        for message in messages:
+            decoded = self._decoder.value(message.value())
+            op = _key_op(decoded)
+            if op is None or self._wanted in (None, op.namespace):
+                for line in self._commands(message, op) if self._resp else [self._json(message, decoded, op)]:
+                    print(line)
+        sys.stdout.flush()
+
+    def _json(self, message: Any, decoded: dict[str, Any], op: "KeyOp | None") -> str:
+        from pipeline.keyspace.render import to_json
+
+        micros = message.timestamp()[1] * 1_000
+        line = {
+            "partition": message.partition(),
+            "offset": message.offset(),
+            "timestamp": from_micros(micros) if 0 <= micros <= MAX_MICROS else None,
+            "key": self._decoder.key(message.key()),
+            **(decoded if op is None else {"format": "keyspace", "value": to_json(op)}),
+        }
+        text = json.dumps(plain(line), ensure_ascii=False)
+        return _UNSAFE.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
+
+    def _commands(self, message: Any, op: "KeyOp | None") -> list[str]:
+        from pipeline.keyspace.render import quote, to_resp
+
+        if op is None:
+            raise PipelineError(
+                f"{message.topic()}[{message.partition()}] at offset {message.offset()} is not an op of a "
+                "keyspace. --format resp is for the topic that `pipeline capture` writes."
+            )
+        if self._seen not in (None, op.namespace):
+            raise PipelineError(
+                f"The topic has the namespaces {self._seen!r} and {op.namespace!r}, and a command cannot say "
+                "which it is for. Choose one with --namespace."
+            )
+        # The last records may begin in the middle of a long value.
+        self._seen, self._begun = op.namespace, self._begun or op.piece == 0
+        whole = self._joiner.add(op) if self._begun else None
+        return [] if whole is None else [quote(command) for command in to_resp(whole)]
+
+
+def _key_op(decoded: dict[str, Any]) -> "KeyOp | None":
+    from pipeline.keyspace.ops import KeyOp
+    from pipeline.records.types import record_type
+
+    if decoded["format"] == "change" and decoded["value"]["envelope"]["type"] == record_type(KeyOp).name:
+        with suppress(KeyError, TypeError):  # a control, or a version with other fields
+            return KeyOp(**decoded["value"]["after"])
+    return None
