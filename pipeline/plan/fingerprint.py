@@ -4,12 +4,14 @@ It covers the bytecode, constants, defaults and closure, and the plain values an
 that the code names. It is blind to comments and line numbers, and to anything imported from elsewhere.
 """
 
+import re
 from collections.abc import Iterator
 from datetime import date, timedelta
 from decimal import Decimal
 from enum import Enum
 from functools import partial
 from hashlib import blake2b
+from operator import attrgetter, itemgetter, methodcaller
 from types import CodeType, FunctionType, MethodType
 from typing import Any
 
@@ -51,10 +53,16 @@ def _contents(thing: Any) -> list[Any]:
             return [thing.__func__, getattr(thing.__self__, "__dict__", None)]
         case partial():
             return [thing.func, thing.args, thing.keywords]
+        case attrgetter() | itemgetter() | methodcaller():
+            return list(thing.__reduce__())
+        case re.Pattern():
+            return [thing.pattern, thing.flags]
         case tuple() | list():
             return list(thing)
         case set() | frozenset():
             return sorted(repr(item) for item in thing if isinstance(item, _PLAIN))
         case dict():
             return [part for item in thing.items() for part in item]
+        case _ if callable(thing) and not isinstance(thing, type) and isinstance(thing.__call__, MethodType):
+            return [thing.__call__]
     return [thing.__qualname__ if isinstance(thing, type) else type(thing).__qualname__]

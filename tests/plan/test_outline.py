@@ -1,5 +1,8 @@
 """What a redeploy may change. A warning that no test expects is an error here."""
 
+import re
+from operator import attrgetter
+
 import pytest
 
 from pipeline import Changelog, Count, Max, PlanChanged, Sum, Tumbling
@@ -68,3 +71,29 @@ def test_a_new_source_with_outputs_of_its_own_may_be_added():
     driver.redeploy(topology)
     driver.upsert("more", Order(id=2))
     assert (column(driver, "n"), len(driver.rows("more"))) == ([5], 1)
+
+
+class Above:
+    def __init__(self, least):
+        self.least = least
+
+    def __call__(self, row):
+        return row.amount > self.least
+
+
+def matching(text):
+    pattern = re.compile(text)
+    return lambda row: pattern.match(row.group)
+
+
+@pytest.mark.parametrize(
+    ("make", "old", "new"), [(Above, 1, 2), (attrgetter, "id", "amount"), (matching, "a", "b")]
+)
+def test_a_changed_callable_object_or_pattern_is_a_warning(make, old, new):
+    def filtered(value):
+        return deploy(lambda stream: stream.filter(make(value)))
+
+    driver = running(filtered(old))
+    driver.redeploy(filtered(old))
+    with pytest.warns(UserWarning, match="source.in/filter"):
+        driver.redeploy(filtered(new))
