@@ -136,6 +136,10 @@ def plan_join(
     what = f"Join {name!r}"
     if how not in ("inner", "left"):
         raise DefinitionError(f'{what} has how={how!r}. Use "inner" or "left".')
+    if not isinstance(prefix, str):
+        raise DefinitionError(
+            f'{what} has prefix={prefix!r}. Give text, such as "customer_", or leave it out.'
+        )
     lefts = field_names(left.type, tuple(on) if isinstance(on, Mapping) else on, f"`on` of join {name!r}")
     rights = field_names(
         right.type, tuple(on.values()) if isinstance(on, Mapping) else on, f"`on` of join {name!r}"

@@ -170,6 +170,13 @@ class Stream(Generic[T]):
         first comes out: at each commit, once the watermark has passed it, or once only, at the horizon.
         """
         check_name(name, "an aggregate")
+        if columns is not None and not (
+            isinstance(columns, Mapping) and all(isinstance(c, str) for c in columns)
+        ):
+            raise DefinitionError(
+                f"Aggregate {name!r} has columns={columns!r}. `columns` maps names to aggregates, "
+                'as in columns={"by": Count()}.'
+            )
         if twice := named.keys() & (columns or {}).keys():
             raise DefinitionError(f"Aggregate {name!r} has two columns named {min(twice)!r}. Rename one.")
         aggregates = {**(columns or {}), **named}
@@ -212,6 +219,8 @@ class Stream(Generic[T]):
         check_name(name, "a projection")
         if not (sink is None or isinstance(sink, str) or callable(sink)):
             raise DefinitionError(f"The sink of {name!r} must be a URL, or a function that returns a Sink.")
+        if not isinstance(table, str | None):
+            raise DefinitionError(f"The table of {name!r} must be text, not {table!r}.")
         node = nodes.ProjectionNode(
             f"projection.{name}", (self._node,), self._shape, name, table or name, sink
         )
