@@ -47,10 +47,12 @@ class Driver(Publishing[Receipt]):
 
     def __init__(self, topology: Topology, *, partitions: int = 1, now: datetime | None = None) -> None:
         super().__init__(source="driver")
+        if not isinstance(topology, Topology):
+            raise DefinitionError(f"A driver runs a Topology, not {topology!r}.")
         if type(partitions) is not int or partitions < 1:
             raise DefinitionError(f"`partitions` is a whole number from 1, not {partitions!r}.")
-        if now is not None and now.utcoffset() is None:
-            raise DefinitionError("`now` needs a time zone, such as tzinfo=UTC.")
+        if now is not None and (not isinstance(now, datetime) or now.utcoffset() is None):
+            raise DefinitionError("`now` is a datetime, and needs a time zone, such as tzinfo=UTC.")
         start = time.time_ns() // 1_000 if now is None else to_micros(now)
         self._machine = Machine(topology, partitions, start, Settings().max_failures)
         self._types: dict[str, RecordType] = {}

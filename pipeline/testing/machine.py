@@ -1,13 +1,17 @@
 """A worker with no threads and no I/O: the real tasks, over a log in memory and a clock set by hand."""
 
 import warnings
+from datetime import datetime
 
 from pipeline.changelog.messages import Outgoing
+from pipeline.changelog.tables import END
+from pipeline.durations import to_micros
 from pipeline.formats.registry import MemoryRegistry
 from pipeline.metrics import Metrics
 from pipeline.operators.context import PartitionHalted
+from pipeline.plan.nodes import SourceNode
 from pipeline.plan.outline import check_change, outline
-from pipeline.plan.planner import Plan
+from pipeline.plan.planner import Plan, Stage
 from pipeline.plan.topology import Topology
 from pipeline.plan.versions import check_versions, news
 from pipeline.records.history import History
@@ -32,6 +36,7 @@ class Machine:
         self.registry = MemoryRegistry()
         self.tasks: dict[tuple[str, int], Task] = {}
         self.halts: dict[tuple[str, int], PartitionHalted] = {}
+        self._starts: dict[tuple[str, int], int] = {}
         self._deploy(Plan(topology))
 
     def _deploy(self, plan: Plan) -> None:
@@ -72,9 +77,19 @@ class Machine:
             {m.key() or b"": m.value() for m in batch.messages}, Checkpoint("", batch.position, self.now)
         )
         halt = self.halts.get((name, partition))
+        if (stage.changelog, partition) not in self._starts:
+            self._starts[stage.changelog, partition] = self._first_position(stage, partition)
+        start = self._starts[stage.changelog, partition]
         self.tasks[name, partition] = Task(
-            self.deployment, stage, partition, Store(backend, 0), self.now, halt=halt
+            self.deployment, stage, partition, Store(backend, 0), self.now, start=start, halt=halt
         )
+
+    def _first_position(self, stage: Stage, partition: int) -> int:
+        if not isinstance(stage.head, SourceNode) or stage.head.start == "earliest":
+            return 0
+        since = to_micros(stage.head.start) // 1_000 if isinstance(stage.head.start, datetime) else END
+        batch = self.log.read(stage.topic, partition)
+        return next((m.offset() for m in batch.messages if m.timestamp()[1] >= since), batch.position)
 
     def feed(self, task: Task, most: int = _BATCH) -> bool:
         """Give a task its next batch. Returns whether there was one."""

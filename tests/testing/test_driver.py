@@ -2,9 +2,9 @@ from datetime import datetime, timedelta
 
 import pytest
 
-from pipeline import PipelineError, PublishError
+from pipeline import PipelineError, PublishError, Topology
 from pipeline.testing import Driver
-from tests.testing.samples import NOW, by_minute, drive, event, send, topology_of, windows
+from tests.testing.samples import NOW, Event, by_minute, drive, event, send, topology_of, windows
 
 
 def test_a_crash_neither_loses_nor_repeats_anything():
@@ -39,8 +39,25 @@ def test_a_record_too_large_for_kafka_is_refused_to_its_sender():
         (lambda: drive().advance("soon"), "not a duration"),
         (lambda: drive(partitions=0), "whole number from 1"),
         (lambda: Driver(topology_of(), now=datetime(2024, 1, 1)), "needs a time zone"),
+        (lambda: Driver(topology_of(), now=0), "is a datetime"),
+        (lambda: Driver(Topology("t").source("in", Event)), "runs a Topology"),
     ],
 )
 def test_a_mistake_in_a_test_gets_advice(mistake, advice):
     with pytest.raises(PipelineError, match=advice):
         mistake()
+
+
+@pytest.mark.parametrize(
+    ("start", "counted"),
+    [("earliest", 3), (NOW + timedelta(seconds=60), 2), ("latest", 1), (NOW + timedelta(days=1), 1)],
+)
+def test_a_new_version_begins_at_its_sources_start_and_only_once(start, counted):
+    driver = drive(by_minute())
+    send(driver, 1)
+    driver.advance("60s")
+    send(driver, 2)
+    driver.redeploy(topology_of(by_minute(), version=2, start=start))
+    send(driver, 3)
+    driver.crash()
+    assert windows(driver) == {0: counted}
