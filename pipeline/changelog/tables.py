@@ -16,6 +16,7 @@ VALUES = b"\x21"  # group, multiset, value -> count
 SESSIONS = b"\x22"  # group key, last event time -> first event time, size
 INSTANTS = b"\x23"  # group key, event time -> totals
 INSTANT_VALUES = b"\x24"  # group key, event time, multiset, value -> count
+STRAYS = b"\x25"  # event time, group key: an instant that is stored but in no session
 
 JOIN_SIZES = b"\x30"  # join key -> live rows on each side, rows of negative weight, each side's version
 JOIN_SIDES = (b"\x31", b"\x32")  # join key, row digest -> weight, row

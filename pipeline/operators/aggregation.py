@@ -141,6 +141,8 @@ class Aggregation(Receiver):
             )
             for slot, stored in entries:
                 self._groups.free(slot, load_group(stored))
+            if isinstance(self._groups, Sessions) and self._groups.free_strays(note.horizon, MOST_A_COMMIT):
+                self.context.busy = True
         self.context.count(Tally.UNMATCHED_RETRACTIONS, self.name, self._groups.unmatched)
         self._groups.unmatched = 0
         self.save_note(note)

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice, repeat
-from operator import itemgetter
+from operator import attrgetter, itemgetter
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import msgspec
@@ -27,6 +27,8 @@ Emit: TypeAlias = Literal["updates", "after_watermark", "final"]
 
 LONGEST_KEPT = 65_536
 """Characters or bytes in a value that is grouped by or kept in a multiset: both become keys in the store."""
+
+_FOLD = attrgetter("fold")
 
 
 class EventTime(NamedTuple):
@@ -67,6 +69,7 @@ class Folder:
         self._grouping, self._multisets = grouping, grouping.layout.multisets
         kept = {*grouping.by.fields, *grouping.layout.kept_fields}
         self._texts = [field for field in kept if grouping.input.fields[field].kind in ("str", "bytes")]
+        self._moments = [field for field in kept if grouping.input.fields[field].kind == "datetime"]
         self._reset()
 
     def _reset(self) -> None:
@@ -83,12 +86,20 @@ class Folder:
                 raise RowError(f"{field} is too long to group by or compare: the limit is {LONGEST_KEPT:,}.")
         window, time = grouping.window, grouping.time
         panes = window._panes(functools.partial(time.of, rows)) if window and time else [0] * len(rows)
+        comparable = self._comparable(rows) if self._moments else rows
         return _Measured(
-            grouping.by.values(rows),
+            grouping.by.values(comparable),
             panes,
             [terms for columns in grouping.layout.terms for terms in columns(rows)],
-            [multiset.values(rows) for multiset in self._multisets],
+            [multiset.values(comparable) for multiset in self._multisets],
         )
+
+    def _comparable(self, rows: list[Any]) -> list[Any]:
+        """Python takes the two passes of a repeated local hour for equal, so such rows are put in UTC."""
+        if not any(any(map(_FOLD, filter(None, column(rows, field)))) for field in self._moments):
+            return rows
+        codec = RowCodec(self._grouping.input)
+        return codec.unpack_many(codec.pack_many(rows))
 
     def add(self, measured: _Measured, weights: list[int]) -> None:
         slots = number_groups(self._numbers, self._groups, measured.keys, measured.panes)

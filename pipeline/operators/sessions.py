@@ -9,12 +9,21 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, islice
 from operator import add, attrgetter
 
 import msgspec
 
-from pipeline.changelog.tables import GROUPS, INSTANT_VALUES, INSTANTS, NOTES, SESSIONS, key_time, time_key
+from pipeline.changelog.tables import (
+    GROUPS,
+    INSTANT_VALUES,
+    INSTANTS,
+    NOTES,
+    SESSIONS,
+    STRAYS,
+    key_time,
+    time_key,
+)
 from pipeline.operators.exact import narrow, widen
 from pipeline.operators.groups import KEY_AT, Delta, Groups, load_group
 from pipeline.operators.layout import Group
@@ -45,6 +54,7 @@ class Sessions(Groups):
     def __init__(self, grouping: Grouping, store: Store, gap: int) -> None:
         super().__init__(grouping, store)
         self._gap = gap
+        self._swept_to = STRAYS
 
     def is_behind(self, pane: int, horizon: int) -> bool:
         return pane < horizon
@@ -90,7 +100,9 @@ class Sessions(Groups):
         self.unmatched += max(min(old[0], 0) - new[0], 0)
         at = bisect_left(live, time - self._gap + 1, key=attrgetter("last"))
         leaving = self._sum(key, time, time)[0] if new[0] <= 0 < old[0] else None
-        self._write(key, time, new, delta.values, known=stored is not None)
+        held = self._write(key, time, new, delta.values, known=stored is not None)
+        if (stray := held and new[0] <= 0) != (stored is not None and old[0] <= 0):
+            self._store.put(STRAYS + time_key(time) + key, b"" if stray else None)
         if leaving is not None:
             live[at].add(leaving.negated(), -1)
             self._shrink(key, time, live, at)
@@ -105,7 +117,8 @@ class Sessions(Groups):
             session.first, session.last = min(session.first, time), max(session.last, time)
             session.add(delta if stored is None else self._sum(key, time, time)[0], 1)
 
-    def _write(self, key: bytes, time: int, totals: list[int], values: dict[bytes, int], known: bool) -> None:
+    def _write(self, key: bytes, time: int, totals: list[int], values: dict[bytes, int], known: bool) -> bool:
+        """Returns whether the instant still holds anything."""
         instant, store = key + time_key(time), self._store
         prefix = INSTANT_VALUES + instant
         counts = store.get_many([prefix + value for value in values]) if known else {}
@@ -114,6 +127,7 @@ class Sessions(Groups):
             store.put(prefix + value, _encode(count) if count else None)
         held = any(totals) or (self._multisets and next(store.scan(prefix, prefix_end(prefix)), None))
         store.put(INSTANTS + instant, _encode(narrow(totals)) if held else None)
+        return bool(held)
 
     def _span(
         self, table: bytes, key: bytes, first: int, last: int, reverse: bool = False
@@ -210,3 +224,15 @@ class Sessions(Groups):
         self.delete(self._span(INSTANTS, key, group.start, last))
         if self._multisets:
             self.delete(self._span(INSTANT_VALUES, key, group.start, last))
+
+    def free_strays(self, horizon: int, most: int) -> bool:
+        """Free unmatched retractions whose rows would now be late. Returns whether more may be left."""
+        strays = list(islice(self._store.scan(self._swept_to, STRAYS + time_key(horizon)), most))
+        for entry, _ in strays:
+            key, time = entry[KEY_AT:], key_time(entry[len(STRAYS) : KEY_AT])
+            self.delete(self._span(INSTANTS, key, time, time))
+            self.delete(self._span(INSTANT_VALUES, key, time, time))
+        self.delete(strays)
+        more = len(strays) == most
+        self._swept_to = strays[-1][0] if more else STRAYS + time_key(horizon)
+        return more

@@ -23,9 +23,9 @@ _decode = msgspec.msgpack.decode
 
 
 class Settle(Step):
-    def __init__(self, name: str, context: Context, type: RecordType, key: Key) -> None:
+    def __init__(self, name: str, context: Context, type: RecordType, key: Key, time: str | None) -> None:
         super().__init__(name, context)
-        self._codec, self._key, self._time = context.codec(type), key, type.time
+        self._codec, self._key, self._time = context.codec(type), key, time
         self._scope = name.encode() + b"\0"
         self._pending: dict[bytes, dict[bytes, int]] = defaultdict(dict)
         self._to_renew: set[bytes] = set()

@@ -5,13 +5,15 @@ shuffle, and panes are spread over windows after it.
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import date, datetime, time, timedelta
 from math import gcd
 from typing import Literal, TypeAlias
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError, available_timezones
 
 from pipeline.durations import Duration, duration_micros, duration_text, from_micros, to_micros
-from pipeline.errors import DefinitionError, suggest
+from pipeline.errors import DefinitionError, RowError, suggest
+from pipeline.records.scalars import MIN_MICROS
 
 _MOST_OVERLAP = 10_000
 
@@ -93,9 +95,17 @@ class Calendar:
         panes = []
         for moment in times(1):
             if not start <= moment < end:
-                [(start, end)] = self._windows(moment)
+                start, end = self._bounds(moment)
             panes.append(start)
         return panes
+
+    def _bounds(self, moment: int) -> tuple[int, int]:
+        """Checked before the shuffle, while there is still a row to make a dead letter of."""
+        with suppress(OverflowError):
+            [(start, end)] = self._windows(moment)
+            if start >= MIN_MICROS:
+                return start, end
+        raise RowError(f"The {self._unit} of {from_micros(moment)} reaches outside the years 1 to 9999.")
 
 
 class Session:

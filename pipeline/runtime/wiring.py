@@ -153,7 +153,8 @@ class Wiring:
         context, type = self._context, node.shape.type
         key = None if node.shape.key is None else Key.of(type, node.shape.key)
         if key and node.shape.order is not Order.SETTLED:
-            inputs = [self._add(Settle(f"{node.name}/settle", context, type, key), inputs, type)]
+            time = node.shape.time.field if node.shape.time else None
+            inputs = [self._add(Settle(f"{node.name}/settle", context, type, key, time), inputs, type)]
         writer: Step
         if isinstance(node, nodes.TopicNode):
             name, deployment = self._plan.topic_of(node), self._deployment

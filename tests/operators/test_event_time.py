@@ -1,5 +1,6 @@
 from datetime import UTC, datetime, timedelta
 from random import Random
+from zoneinfo import ZoneInfo
 
 import pytest
 
@@ -245,3 +246,56 @@ def test_a_calendar_day_is_as_long_as_the_local_clocks_make_it(zone, day, hours)
     lengths = [(row["window_end"] - row["window_start"]) / timedelta(hours=1) for row in whole]
     assert [length for length in lengths if length != 24] == [hours]
     assert [row["n"] / 2 for row in whole] == lengths
+
+
+@pytest.mark.parametrize("moment", [datetime.min, datetime.min + timedelta(days=1), datetime.max])
+@pytest.mark.parametrize("zone", ["Asia/Tokyo", "America/New_York"])
+def test_a_row_whose_month_runs_off_the_calendar_is_counted_or_a_dead_letter(zone, moment):
+    driver = drive(by_minute(window=Calendar("month", tz=zone)))
+    driver.append("in", Event(at=moment.replace(tzinfo=UTC)))
+    send(driver, 10)
+    letters = driver.dead_letters()
+    assert sum(windows(driver).values()) + len(letters) == 2
+    assert all("years 1 to 9999" in letter.error and letter.row for letter in letters)
+
+
+def test_the_hour_that_local_clocks_repeat_is_two_groups_and_two_values():
+    def steps(stream):
+        local = stream.map(lambda row: Event(at=row.at.astimezone(ZoneInfo("Europe/Berlin"))))
+        return local.aggregate("hours", by="at", n=Count(), last=Max("at"))
+
+    driver, hours = drive(steps), [datetime(2023, 10, 29, hour, tzinfo=UTC) for hour in (0, 1)]
+    for hour in hours:
+        driver.append("in", Event(at=hour))
+    assert driver.rows("out") == [{"at": hour, "n": 1, "last": hour} for hour in hours]
+
+
+def test_a_retraction_that_no_session_holds_is_freed_behind_the_horizon():
+    def steps(stream):
+        return stream.limit_lateness("60s").aggregate("visits", window=Session("10s"), top=Max("amount"))
+
+    clean, driver = drive(steps), drive(steps)
+    for seconds in 0, 20, 40, 990:
+        driver.retract("in", event(seconds))
+    driver.append("in", event(20, amount=2))  # a count of zero, with values that do not cancel
+    driver.flush()
+    for each in clean, driver:
+        send(each, 1_000)
+        each.crash()
+        each.flush()
+    send(driver, 990)  # still in time, so its retraction has waited for it
+    assert driver.rows("out") == clean.rows("out")
+    assert entries(driver) == entries(clean)
+
+
+def test_of_two_live_rows_of_a_key_the_later_by_the_sources_own_time_is_shown():
+    @record("test.Untimed", primary_key="id")
+    class Untimed:
+        id: int
+        amount: int
+        seen: datetime
+
+    driver = drive(lambda stream: stream.limit_lateness("10s"), Untimed, time="seen")
+    for id, amount, seconds in (1, 9, 0), (2, 5, 100), (1, 1, 100):
+        driver.upsert("in", Untimed(id=id, amount=amount, seen=at(seconds)))
+    assert [row["amount"] for row in driver.rows("out")] == [1, 5]

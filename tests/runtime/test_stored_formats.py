@@ -27,7 +27,7 @@ from pipeline.records.types import record_type
 from pipeline.records.wire import ChangeEncoder, Op, read_envelope
 from pipeline.runtime.reports import decode_reports
 from pipeline.testing import Driver
-from tests.testing.samples import NOW, Order, at
+from tests.testing.samples import NOW, Event, Order, at
 
 GOLDEN = Path(__file__).with_name("stored_formats.json")
 
@@ -42,6 +42,7 @@ def topology():
     ).materialize("visits")
     orders.join("pairs", entries, on="id", prefix="entry_").materialize("pairs")
     orders.map(lambda row: Order(id=0, at=row.at)).materialize("latest")
+    top.source("events", Event).aggregate("stays", window=Session("10s"), n=Count()).materialize("stays")
     return top
 
 
@@ -61,6 +62,7 @@ def written():
     rows = [Order(id=1, at=at(100), amount=2**62), Order(id=2, at=at(105), amount=-3), Order(id=3, at=at(1))]
     driver.snapshot("orders", rows, id="snapshot")
     driver.append("entries", Order(id=1), id="entry")
+    driver.retract("events", Event(at=at(100)), id="stray")
     driver.raw("orders", b"garbage", (9).to_bytes(8))
     driver.flush()
     return driver, records
