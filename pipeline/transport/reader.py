@@ -1,5 +1,6 @@
 """Reads committed records from whichever partitions it is given, a batch a partition."""
 
+import time
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
@@ -14,6 +15,8 @@ from pipeline.transport.cluster import Partition
 from pipeline.transport.config import consumer_config
 from pipeline.transport.failures import ConnectionWatch, is_forbidden, open_client
 
+_SILENCE = 15.0
+
 
 class Reader:
     """Use it from one thread. It names `group` only because the client insists; it never joins or commits."""
@@ -21,9 +24,10 @@ class Reader:
     def __init__(self, settings: Settings, group: str) -> None:
         self._watch = ConnectionWatch(settings)
         ours = {"group.id": group, "error_cb": self._watch.note}
-        config = {"message.max.bytes": 2 * MAX_INTERNAL_BYTES} | consumer_config(settings, **ours)
-        self._consumer = open_client(Consumer, config)
-        self._reading: set[Partition] = set()
+        self._config = {"message.max.bytes": 2 * MAX_INTERNAL_BYTES} | consumer_config(settings, **ours)
+        self._consumer = open_client(Consumer, self._config)
+        self._reading: dict[Partition, int | None] = {}  # where each goes on
+        self._unheard: dict[Partition, float] = {}  # when each was started, until its first batch
         self._looked_up: set[str] = set()
         self.out_of_range: list[Partition] = []
         """Partitions that no longer hold the position asked for. Reading of them has stopped."""
@@ -38,13 +42,15 @@ class Reader:
                 self._consumer.list_topics(topic, 1)
         offset = OFFSET_BEGINNING if position is None else position
         self._consumer.incremental_assign([TopicPartition(*partition, offset)])
-        self._reading.add(partition)
+        self._reading[partition], self._unheard[partition] = position, time.monotonic()
 
     def stop(self, partitions: Iterable[Partition] | None = None) -> None:
-        stopping = self._reading.intersection(self._reading if partitions is None else partitions)
+        stopping = self._reading.keys() & (self._reading if partitions is None else partitions)
         if stopping:
             self._consumer.incremental_unassign([TopicPartition(*partition) for partition in stopping])
-            self._reading -= stopping
+        for partition in stopping:
+            del self._reading[partition]
+            self._unheard.pop(partition, None)
 
     def read(self, most: int, timeout: float) -> list[Batch]:
         """Waits until there are `most` records, or for `timeout` seconds."""
@@ -61,12 +67,25 @@ class Reader:
             else:
                 self._failed(partition, error)
             start = end
+        if len(messages) < most and any(time.monotonic() - at > _SILENCE for at in self._unheard.values()):
+            self._reconnect()
         return list(batches.values())
+
+    def _reconnect(self) -> None:
+        """A partition always answers, if only with its end. After an outage a client can stay deaf."""
+        positions, self._reading = self._reading, {}
+        self.close()
+        self._consumer = open_client(Consumer, self._config)
+        self._looked_up.clear()
+        for partition, position in positions.items():
+            self.start(partition, position)
 
     def _add(self, batches: dict[Any, Batch], partition: Any, messages: list[Any], position: int) -> None:
         if partition in self._reading:
             earlier = batches[partition].messages if partition in batches else ()
             topic, number = partition
+            self._reading[partition] = position
+            self._unheard.pop(partition, None)
             batches[partition] = Batch(topic, number, [*earlier, *messages], position, at_end=not messages)
 
     def _failed(self, partition: Any, error: KafkaError) -> None:

@@ -24,6 +24,14 @@ _PATIENCE = 5.0
 
 _HOPELESS = (KafkaError.INVALID_TRANSACTION_TIMEOUT, KafkaError.MSG_SIZE_TOO_LARGE, KafkaError.INVALID_RECORD)
 _OUTDATED = (KafkaError.ILLEGAL_GENERATION, KafkaError.UNKNOWN_MEMBER_ID, KafkaError.FENCED_INSTANCE_ID)
+# A fatal error comes out as a SystemError if the client goes on to log a line in the same call.
+_FAILURES = (KafkaException, SystemError)
+
+
+def _error(failure: BaseException | None) -> KafkaError:
+    while failure is not None and not isinstance(failure, KafkaException):
+        failure = failure.__cause__
+    return failure.args[0] if failure else KafkaError(KafkaError._FATAL, "the producer has failed")
 
 
 class CommitFailed(BrokerError):
@@ -87,10 +95,10 @@ class Transactions:
             for topic in self._topics:
                 self._producer.list_topics(topic, _PATIENCE)
             self._producer.init_transactions(_PATIENCE)
-        except KafkaException as failure:
-            if failure.args[0].retriable():  # the request goes on, and a slow broker may yet answer it
-                raise CommitFailed(self._explain(failure.args[0])) from None
-            raise self._fail(failure.args[0]) from None
+        except _FAILURES as failure:
+            if _error(failure).retriable():  # the request goes on, and a slow broker may yet answer it
+                raise CommitFailed(self._explain(_error(failure))) from None
+            raise self._fail(_error(failure)) from None
         self.ready = True
 
     def commit(
@@ -115,8 +123,8 @@ class Transactions:
             if positions:
                 self._send_positions(positions, generation)
             self._end()
-        except KafkaException as failure:
-            if (error := failure.args[0]).code() in _OUTDATED:
+        except _FAILURES as failure:
+            if (error := _error(failure)).code() in _OUTDATED:
                 self._abort()
                 raise Outdated("The group is sharing out its tasks again.") from None
             raise self._fail(error) from None
@@ -129,7 +137,7 @@ class Transactions:
         """
         try:
             self._producer.poll(0)
-        except KafkaException:
+        except _FAILURES:
             self._link.broke = True
         if self._link.broke:
             self.close()
@@ -146,7 +154,7 @@ class Transactions:
     def _abort(self) -> None:
         try:
             self._producer.abort_transaction(_PATIENCE)
-        except KafkaException:
+        except _FAILURES:
             self.close()
 
     def _write(
@@ -198,6 +206,6 @@ class Transactions:
     def close(self) -> None:
         producer, self._producer, self.ready = self._producer, None, False
         if producer is not None:
-            with suppress(KafkaException):  # a fatal error is raised again from here
+            with suppress(*_FAILURES):  # a fatal error is raised again from here
                 producer.purge(blocking=False)
                 producer.poll(0)

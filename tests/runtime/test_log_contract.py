@@ -98,6 +98,24 @@ def test_reading_can_go_back_or_forward_and_gives_nothing_stale(log):
         assert log.read(0, position, 5).messages[0].value() == b"%d" % position
 
 
+def test_a_reader_whose_client_has_gone_deaf_goes_on_where_it_was(kafka, prefix, monkeypatch):
+    with ExitStack() as stack:
+        log = OnKafka(stack, kafka, topic := f"{prefix}t")
+        log.commit(0, *numbered(range(3)))
+        log.commit(1, *numbered([3]))
+        reader, values = log._reader, [log.read(0, 0, 1).messages[0].value()]
+        reader.start((topic, 1), None)
+        reader._consumer.unassign()
+        monkeypatch.setattr("pipeline.transport.reader._SILENCE", 3)
+
+        def read_on():
+            values.extend(message.value() for batch in reader.read(9, 0.1) for message in batch.messages)
+            return len(values) >= 4
+
+        wait_for(read_on, 60)
+        assert sorted(values) == [b"0", b"1", b"2", b"3"]
+
+
 def test_a_purge_moves_no_offset(log):
     log.commit(0, *numbered(range(3)))
     _, position = to_end(log, 0)
