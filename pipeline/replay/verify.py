@@ -5,6 +5,7 @@ recomputation at the first positions, unless the input between the two changes i
 scratch database, so memory does not grow with them.
 """
 
+import logging
 import math
 import sqlite3
 import time
@@ -33,6 +34,7 @@ from pipeline.worker.caught_up import CaughtUp, Report
 
 Row = dict[str, Any]
 
+_log = logging.getLogger(__name__)
 _SINGLY = 20_000
 _SCHEMA = """
 PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF;
@@ -157,7 +159,12 @@ def _positions(site: Site, starts: dict[Partition, int]) -> dict[Partition, int]
     return {at: committed.get(at, (start, ""))[0] for at, start in starts.items()}
 
 
-def _await_tables(site: Site, cut: dict[Partition, int], report: Report) -> None:
+class _Stopped(Exception):
+    pass
+
+
+def _await_tables(site: Site, cut: dict[Partition, int], report: Report) -> str | None:
+    """Returns the step that is behind, if no worker is running. It may have only watermarks to read."""
     moved_at, seen = time.monotonic(), None
 
     def note(what: str, done: int, total: int) -> None:
@@ -165,17 +172,18 @@ def _await_tables(site: Site, cut: dict[Partition, int], report: Report) -> None
         if seen != (what, done):
             moved_at, seen = time.monotonic(), (what, done)
         elif time.monotonic() - moved_at > 1 and not site.cluster.members(site.plan.group):
-            raise ReplayError(
-                f"No worker is running, and {what} has not caught up with what was read. Run `pipeline run "
-                "--until-caught-up`, and verify again."
-            )
+            raise _Stopped(what)
         report(what, done, total)
 
     def check() -> None:
         if time.monotonic() - moved_at > 30 * site.settings.connect_timeout:
             raise ReplayError("The workers are not bringing the tables up to date. Look at their logs.")
 
-    CaughtUp(site, note, check, cut).wait(only_tables=True)
+    try:
+        CaughtUp(site, note, check, cut).wait(only_tables=True)
+    except _Stopped as stopped:
+        return str(stopped)
+    return None
 
 
 def _singly(batches: Iterator[Batch]) -> Iterator[Batch]:
@@ -194,7 +202,7 @@ def verify(site: Site, projections: list[Projection], samples: int, report: Repo
     starts, covers = _origins(site)
     with scratch_folder(site) as folder, closing(sqlite3.connect(folder / "rows.db")) as database:
         comparison, first = _Comparison(database, projections), _positions(site, starts)
-        _await_tables(site, first, report)
+        behind = _await_tables(site, first, report)
         for projection in projections:
             comparison.read_table(site, projection)
         last = _positions(site, starts)
@@ -210,4 +218,11 @@ def verify(site: Site, projections: list[Projection], samples: int, report: Repo
             # Whether a window that waits for the watermark has come out yet depends on the wall clock.
             if any(isinstance(n, AggregateNode) and n.grouping.emit != "updates" for n in site.plan.nodes):
                 tasks.end_input()
-        return [comparison.verdict(projection, samples) for projection in projections]
+        verdicts = [comparison.verdict(projection, samples) for projection in projections]
+    if behind and any(verdict.differing for verdict in verdicts):
+        _log.warning(
+            "No worker is running, and %s has input left to read, which may be why rows differ. Run "
+            "`pipeline run --until-caught-up`, and verify again.",
+            behind,
+        )
+    return verdicts

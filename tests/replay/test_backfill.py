@@ -10,6 +10,7 @@ import psycopg
 import pytest
 
 from pipeline.runtime.generations import read_generations
+from tests.replay.ledger import Order
 from tests.servers.waiting import wait_for
 
 
@@ -183,9 +184,11 @@ def test_a_swap_that_is_killed_holds_workers_back_until_it_is_finished(shop):
 @pytest.mark.parametrize("expired", [False, True])
 def test_from_replays_only_what_was_published_since(shop, expired):
     code = shop.code(ARCHIVED=True)
-    shop.publish(code, 50)
+    with code.publisher() as publisher:
+        for id in range(50):  # No later order equals one of these, so each is a change that is archived.
+            publisher.upsert("orders", Order(id=id, customer="early", amount=1, at=datetime.now(UTC)))
     code.catch_up()
-    since, shop.orders = datetime.now(UTC), {}
+    since = datetime.now(UTC)
     shop.publish(code, 300)
     code.catch_up()
     if expired:
