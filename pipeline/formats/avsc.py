@@ -18,6 +18,7 @@ from pipeline.formats.choices import ConfluentAvro
 from pipeline.formats.forms import Form, avro_form
 from pipeline.formats.registry import parse_schema
 from pipeline.formats.rows import converter
+from pipeline.formats.scalars import Place
 from pipeline.records.scalars import Misfit
 from pipeline.records.types import Names, Precision, field_type, record
 
@@ -147,7 +148,8 @@ class _Classes:
 def _default(annotation: Any, form: Form, given: Any) -> Any:
     if given is None:
         return None
-    convert = converter(field_type(annotation), form.branches[0], ConfluentAvro(time_zone="UTC"), "")
+    format = ConfluentAvro(time_zone="UTC")
+    convert = converter(field_type(annotation), form.branches[0], format, Place("", ""))
     value = convert(_decoded(form, given))
     # msgspec refuses to share a list or a dict between rows, unless it is empty.
     shared = isinstance(value, list | dict) and value

@@ -10,6 +10,7 @@ from pipeline.records.types import FieldType, RecordType
 
 EpochUnit: TypeAlias = Literal["s", "ms", "us", "ns"]
 NANOS: dict[str, int] = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
+_LARGEST_SCALE = 1_000  # PostgreSQL's
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,12 +70,15 @@ class Debezium(Format):
     epoch_unit: for times in JSON without schemas, where the unit follows the column and is not sent.
     time_zone: the zone of columns that have none.
     decimals: the connector's `decimal.handling.mode`, for JSON without schemas, where "1234" could be either.
+    scale: the scale of `numeric` columns, which JSON without schemas does not send; one for all, or a mapping
+        from field to scale. Without it the field's own is assumed, with a warning.
     commit_time: a datetime field to fill with the time at which the database made the change.
     placeholder: the connector's `unavailable.value.placeholder`.
     """
 
     time_zone: str | None = "UTC"
     decimals: Literal["precise", "string"] | None = None
+    scale: int | Mapping[str, int] | None = None
     commit_time: str | None = None
     placeholder: str = "__debezium_unavailable_value"
 
@@ -82,6 +86,9 @@ class Debezium(Format):
         super().__post_init__()
         if self.decimals not in (None, "precise", "string"):
             raise DefinitionError(f'`decimals` is "precise" or "string", not {self.decimals!r}.')
+        for scale in self.scale.values() if isinstance(self.scale, Mapping) else [self.scale]:
+            if scale is not None and (type(scale) is not int or abs(scale) > _LARGEST_SCALE):
+                raise DefinitionError(f"A `scale` is a column's number of decimal places, not {scale!r}.")
         try:
             self.placeholder_bytes()[0]
         except (ValueError, AttributeError, IndexError):
@@ -89,12 +96,17 @@ class Debezium(Format):
                 f'`placeholder` is some text, or "hex:" and pairs of hex digits, not {self.placeholder!r}.'
             ) from None
 
+    def scale_of(self, field: str) -> int | None:
+        return self.scale.get(field) if isinstance(self.scale, Mapping) else self.scale
+
     def placeholder_bytes(self) -> bytes:
         text = self.placeholder
         return bytes.fromhex(text[4:]) if text.startswith("hex:") else text.encode()
 
     def check(self, type: RecordType) -> None:
         super().check(type)
+        for name in self.scale if isinstance(self.scale, Mapping) else ():
+            type.field(name, "scale")
         field = self.commit_time
         if field is not None and type.field(field, "commit_time") != FieldType("datetime"):
             raise DefinitionError(f"`commit_time` must be a datetime that is never None: {field} is not.")

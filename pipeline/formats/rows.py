@@ -19,7 +19,7 @@ from pipeline.formats import scalars
 from pipeline.formats.choices import Format
 from pipeline.formats.forms import ANY, BRANCH, Form
 from pipeline.formats.opening import parse_json
-from pipeline.formats.scalars import Convert
+from pipeline.formats.scalars import Convert, Place
 from pipeline.records.avsc import avro_name
 from pipeline.records.scalars import DecodeError, Misfit, wrong
 from pipeline.records.types import FieldType, RecordType, record_type
@@ -41,10 +41,10 @@ _CLASSES = {
 class Rows:
     """Makes the rows of one type from the records of one form. Every method raises Misfit."""
 
-    def __init__(self, type: RecordType, form: Form, format: Format, outer: str = "") -> None:
+    def __init__(self, type: RecordType, form: Form, format: Format, outer: Place | None = None) -> None:
         self._type, self._described = type, form is not ANY
         self._converters = {
-            name: converter(field, form.field_form(name), format, outer or name)
+            name: converter(field, form.field_form(name), format, outer or Place(type.name, name))
             for name, field in type.fields.items()
         }
         self._ready = {name: {NoneType, _ready(field)} for name, field in type.fields.items()}
@@ -89,28 +89,28 @@ def _ready(type: FieldType) -> Any:
     return str if type.kind == "enum" and not type.enum else _CLASSES.get(type.kind)
 
 
-def converter(type: FieldType, form: Form, format: Format, field: str) -> Convert:
-    """From values of a form to those of a field. `field` is the outermost one, which options go by."""
+def converter(type: FieldType, form: Form, format: Format, place: Place) -> Convert:
+    """From values of a form to those of a field."""
     if len(branches := form.branches) == 1:
-        return _converter(type, branches[0], format, field)
-    each = {branch: _converter(type, branch, format, field) for branch in (*branches, ANY)}
+        return _converter(type, branches[0], format, place)
+    each = {branch: _converter(type, branch, format, place) for branch in (*branches, ANY)}
     return lambda value: each[form.branch_of(value)](value)
 
 
-def _converter(type: FieldType, form: Form, format: Format, field: str) -> Convert:
+def _converter(type: FieldType, form: Form, format: Format, place: Place) -> Convert:
     match type.kind:
         case "int":
-            return scalars.whole(form, format)
+            return scalars.whole(form, format, place)
         case "float":
-            return scalars.real(form, format)
+            return scalars.real(form, format, place)
         case "decimal":
-            return scalars.decimal(form, format, type.scale)
+            return scalars.decimal(form, format, place, type.scale)
         case "datetime":
-            return scalars.moment(form, format, field)
+            return scalars.moment(form, format, place.field)
         case "date":
             return scalars.day(form, format)
         case "time":
-            return scalars.time_of_day(form, format, field)
+            return scalars.time_of_day(form, format, place.field)
         case "bytes":
             return scalars.binary
         case "uuid":
@@ -119,13 +119,13 @@ def _converter(type: FieldType, form: Form, format: Format, field: str) -> Conve
             members = {member.value: member for member in type.enum}
             return lambda value: _member(members, value)
         case "list" | "map" if type.item:
-            return _collection(type.kind, converter(type.item, form.item, format, field))
+            return _collection(type.kind, converter(type.item, form.item, format, place))
         case "record":
             # A column of JSON comes as text, and its schema says nothing of what is in it.
-            rows = Rows(record_type(type.records[0]), form if form.kind == "record" else ANY, format, field)
+            rows = Rows(record_type(type.records[0]), form if form.kind == "record" else ANY, format, place)
             return lambda value: rows.many([_structured(value)])[0]
         case "union":
-            return _union([record_type(cls) for cls in type.records], form, format, field)
+            return _union([record_type(cls) for cls in type.records], form, format, place)
     return lambda value: value
 
 
@@ -157,14 +157,14 @@ def _collection(kind: str, convert: Convert) -> Convert:
     return each
 
 
-def _union(members: list[RecordType], form: Form, format: Format, field: str) -> Convert:
+def _union(members: list[RecordType], form: Form, format: Format, place: Place) -> Convert:
     """The branch goes by the record's name, never by its fields. In JSON it is the one key of an object."""
     inner = form if form.kind == "record" else ANY
     readers: dict[str, Callable[[list[Any]], list[Any]]] = {}
     short = [member.name.rpartition(".")[2] for member in members]
     for member, last in zip(members, short, strict=True):
         names = [member.name, avro_name(member.name), *([last] if short.count(last) == 1 else [])]
-        readers |= dict.fromkeys(names, Rows(member, inner, format, field).many)
+        readers |= dict.fromkeys(names, Rows(member, inner, format, place).many)
 
     def convert(value: Any) -> Any:
         name = inner.name

@@ -3,12 +3,14 @@
 Nothing is guessed. Where a value could mean two things, the refusal names the option that settles it.
 """
 
+import logging
 import re
 from base64 import b64decode
 from collections.abc import Callable
 from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
-from typing import Any
+from functools import cache
+from typing import Any, NamedTuple
 from uuid import UUID
 from zoneinfo import ZoneInfo
 
@@ -26,6 +28,14 @@ _DAY = 86_400_000_000
 # Debezium's infinite times lie from here outwards. In nanoseconds they would pass for the year 2262.
 _INFINITY = 9_223_372_036_825_200_000
 _OUT_OF_RANGE = "the time is infinite, or outside the years 1 to 9999 (is its unit right?)"
+_log = logging.getLogger(__name__)
+
+
+class Place(NamedTuple):
+    """The name of a source's type, and the outermost field, which options go by."""
+
+    owner: str
+    field: str
 
 
 def _micros(count: Any, unit: int | None, format: Format) -> int:
@@ -117,22 +127,40 @@ def _unscaled(value: Any, scale: Any) -> Decimal:
     return Decimal(f"{int.from_bytes(data, signed=True)}E{-scale}")
 
 
-def decimal(form: Form, format: Format, scale: int | None) -> Convert:
-    """`scale` is the reader's own, which is all there is to go by for Debezium's JSON without schemas."""
+@cache
+def _warn_of_scale(owner: str, field: str, scale: int) -> None:
+    """Once for a process, however many partitions meet the field."""
+    _log.warning(
+        "%s.%s: Debezium's JSON without schemas does not send a decimal's scale, so the field's own, %d, is "
+        "ASSUMED. If the column has another, every value is wrong by a power of ten. Give the column's, as "
+        'in Debezium(scale={"%s": %d}), or turn schemas on in the converter.',
+        *(owner, field, scale, field, scale),
+    )
+
+
+def decimal(form: Form, format: Format, place: Place, own_scale: int | None = None) -> Convert:
     unsaid = isinstance(format, Debezium) and form.kind == "any"
     mode = format.decimals if isinstance(format, Debezium) else None
+    given = format.scale_of(place.field) if isinstance(format, Debezium) else None
+
+    def from_base64(value: str) -> Decimal:
+        if given is not None:
+            return _unscaled(value, given)
+        if own_scale is None:
+            raise Misfit("the scale of this decimal is not sent; give Debezium() the column's, as in scale=2")
+        found = _unscaled(value, own_scale)
+        _warn_of_scale(*place, own_scale)
+        return found
 
     def from_text(value: str) -> Decimal:
         number = _NUMBER.fullmatch(value)
         if unsaid and mode != "string" and len(value) % 4 == 0 and not set(value) & set(".-"):
-            if number and mode is None:
+            if mode is None and (number or value in _NOT_FINITE):
                 raise Misfit(
                     "the text could be digits or base64; give Debezium() the connector's "
                     'decimal.handling.mode, as in decimals="precise"'
                 )
-            if scale is None:
-                raise Misfit("the scale of this decimal is not sent; make the field a Decimal of that scale")
-            return _unscaled(value, scale)
+            return from_base64(value)
         if not number:
             raise Misfit("the text is not a number")
         return Decimal(value)
@@ -151,13 +179,13 @@ def decimal(form: Form, format: Format, scale: int | None) -> Convert:
     return convert
 
 
-def real(form: Form, format: Format) -> Convert:
-    exact = decimal(form, format, None)
+def real(form: Form, format: Format, place: Place) -> Convert:
+    exact = decimal(form, format, place)
     return lambda value: float(value if type(value) is float or value in _NOT_FINITE else exact(value))
 
 
-def whole(form: Form, format: Format) -> Convert:
-    exact = decimal(form, format, None)
+def whole(form: Form, format: Format, place: Place) -> Convert:
+    exact = decimal(form, format, place)
 
     def convert(value: Any) -> int:
         # Writers quote 64-bit numbers, which JavaScript would round. A float that large has been rounded.

@@ -120,7 +120,7 @@ def _text_or_hex(data: bytes) -> Any:
 def _lift(form: Form) -> Callable[[Any], Any] | None:
     match form.meaning:
         case "decimal":
-            return scalars.decimal(form, _IN_UTC, None)
+            return scalars.decimal(form, _IN_UTC, scalars.Place("", ""))
         case "date":
             return scalars.day(form, _IN_UTC)
         case "time":

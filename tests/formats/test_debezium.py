@@ -168,6 +168,50 @@ def test_text_that_is_both_digits_and_base64_needs_the_mode(mode, amount):
     assert ["decimals=" in letter.error for letter in driver.dead_letters()] == ([] if mode else [True])
 
 
+def test_an_assumed_scale_is_one_warning_that_names_the_field(caplog):
+    @record("shop.Unscaled", primary_key="id")
+    class Unscaled:
+        id: int
+        amount: Annotated[Decimal, Precision(10, 2)]
+
+    driver = drive(Unscaled, Debezium(), 3)
+    for id in range(9):
+        driver.raw("in", event("c", after={"id": id, "amount": "E4g="}), str(id))
+    assert set(amounts(driver).values()) == {50}
+    [warning] = caplog.messages
+    assert "shop.Unscaled.amount" in warning and 'scale={"amount": 2}' in warning
+
+
+@pytest.mark.parametrize("kind", [Annotated[Decimal, Precision(10, 2)], float, int])
+@pytest.mark.parametrize("scale", [3, {"amount": 3}])
+def test_a_given_scale_is_the_columns_whatever_the_field_is(kind, scale, caplog):
+    @record("shop.Scaled", primary_key="id")
+    class Scaled:
+        id: int
+        amount: kind
+
+    driver = drive(Scaled, Debezium(scale=scale))
+    driver.raw("in", event("c", after={"id": 1, "amount": "E4g="}))
+    assert amounts(driver) == {1: 5} and not caplog.messages
+
+
+@pytest.mark.parametrize("scale", ["2", 2.0, {"amont": 2}, 10**6])
+def test_a_scale_that_is_no_columns_is_refused(scale):
+    with pytest.raises(DefinitionError, match="scale"):
+        drive(Order, Debezium(scale=scale))
+
+
+def test_the_word_infinity_is_not_taken_for_base64():
+    @record("shop.Wide", primary_key="id")
+    class Wide:
+        id: int
+        amount: Annotated[Decimal, Precision(18, 2)]
+
+    driver = drive(Wide, Debezium())
+    driver.raw("in", event("c", after={"id": 1, "amount": "Infinity"}))
+    assert amounts(driver) == {} and len(driver.dead_letters()) == 1
+
+
 @spellings
 @pytest.mark.parametrize("merge", [None, Changelog()])
 def test_whole_old_rows_work_under_either_merge(spelling, merge):
