@@ -67,6 +67,9 @@ class DebeziumDecoder(RowDecoder):
         row_form = form.field_form("after")
         befores, afters = Group([], []), Group([], [])
         for index, event in zip(*group, strict=True):
+            if event is None:
+                events.tombstones.append(index)
+                continue
             events.ops[index] = NOTHING
             try:
                 before, after = self._halves(row_form, index, event, events, keys[index])

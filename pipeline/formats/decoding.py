@@ -36,6 +36,8 @@ class Events(Changes):
     displaced: dict[int, bytes] = field(default_factory=dict)
     """The key that the row had before this update gave it another."""
     truncates: list[int] = field(default_factory=list)
+    tombstones: list[int] = field(default_factory=list)
+    """Values that stand for a null one, as older versions of Kafka Connect's converter write them."""
 
 
 class RowDecoder:

@@ -4,9 +4,12 @@ A column whose values are already of the right class is passed on untouched. The
 packing them does that.
 """
 
+import logging
+from collections import Counter
 from collections.abc import Callable, Sequence
 from datetime import date, datetime, time
 from decimal import Decimal
+from functools import cache
 from operator import itemgetter
 from types import NoneType
 from typing import Any
@@ -36,6 +39,8 @@ _CLASSES = {
     "uuid": UUID,
     "decimal": Decimal,
 }
+_ABSENCES_CHECKED = 1_000
+_log = logging.getLogger(__name__)
 
 
 class Rows:
@@ -49,6 +54,7 @@ class Rows:
         }
         self._ready = {name: {NoneType, _ready(field)} for name, field in type.fields.items()}
         self._declared = {field.name: field for field in msgspec.structs.fields(type.cls)}
+        self._absences: Counter[str] = Counter()
 
     def many(self, records: Sequence[Any]) -> list[Any]:
         for kind in set(map(type, records)) - {dict}:
@@ -73,6 +79,8 @@ class Rows:
             value = record[name]
             return value if type(value) in self._ready[name] else self._converters[name](value)
         declared = self._declared[name]
+        if not declared.required or self._type.fields[name].nullable:
+            self._look_for_twin(name, record)
         if declared.default is not msgspec.NODEFAULT:
             return declared.default
         if declared.default_factory is not msgspec.NODEFAULT:
@@ -83,6 +91,27 @@ class Rows:
         others = [key[:60] for key in record if key not in self._type.fields and key[:1] != BRANCH][:40]
         nearest = f". {suggest(name, others).rstrip('.?')}" if others else ""
         raise Misfit(f"the record has no such field, and the type gives it no default{nearest}")
+
+    def _look_for_twin(self, name: str, record: dict[str, Any]) -> None:
+        if self._absences[name] < _ABSENCES_CHECKED:
+            self._absences[name] += 1
+            for key in record.keys() - self._type.fields.keys():
+                if _letters(key) == _letters(name):
+                    self._absences[name] = _ABSENCES_CHECKED
+                    _warn_of_twin(self._type.name, name, key[:100])
+
+
+def _letters(name: str) -> str:
+    return "".join(filter(str.isalnum, name)).casefold()
+
+
+@cache
+def _warn_of_twin(owner: str, field: str, twin: str) -> None:
+    _log.warning(
+        "%s.%s is absent from a record that has %r, which is NOT read in its place: names must match "
+        "exactly. If they are one field, give it the writer's name.",
+        *(owner, field, twin),
+    )
 
 
 def _ready(type: FieldType) -> Any:

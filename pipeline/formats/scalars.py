@@ -48,6 +48,14 @@ def _micros(count: Any, unit: int | None, format: Format) -> int:
     return count * unit // 1_000 if type(count) is int else round(Decimal(str(count)) * unit / 1_000)
 
 
+def _is_count(text: str, unit: int | None, compact: int) -> bool:
+    """Writers quote long numbers, and `fromisoformat` would read "1701011200123" as a day in the year 1701.
+
+    `compact` is the number of digits in ISO 8601's own form with no punctuation.
+    """
+    return _NUMBER.fullmatch(text) is not None and bool(unit or len(text.partition(".")[0]) != compact)
+
+
 def moment(form: Form, format: Format, field: str) -> Convert:
     unit = _DAY * 1_000 if form.meaning == "date" else form.unit or format.unit_of(field)
     name = format.time_zone or ("UTC" if form.meaning == "connect" else None)
@@ -62,6 +70,8 @@ def moment(form: Form, format: Format, field: str) -> Convert:
         return naive.replace(tzinfo=zone)
 
     def convert(value: Any) -> datetime:
+        if type(value) is str and _is_count(value, unit, 8):
+            value = Decimal(value)
         if type(value) is str:
             try:
                 found = datetime.fromisoformat(value)
@@ -82,7 +92,7 @@ def day(form: Form, format: Format) -> Convert:
 
     def convert(value: Any) -> date:
         try:
-            if type(value) is str:
+            if type(value) is str and not _is_count(value, None, 8):
                 return date.fromisoformat(value.removesuffix("Z"))
             if type(value) is int and counted:
                 return EPOCH.date() + timedelta(days=value)
@@ -97,6 +107,8 @@ def time_of_day(form: Form, format: Format, field: str) -> Convert:
     unit = form.unit or format.unit_of(field)
 
     def convert(value: Any) -> time:
+        if type(value) is str and _is_count(value, unit, 6):
+            value = Decimal(value)
         if type(value) is str:
             try:
                 return time.fromisoformat(value.removesuffix("Z"))

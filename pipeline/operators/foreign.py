@@ -45,6 +45,8 @@ class ForeignIntake(Intake):
         if self._debezium:
             # Its tombstones follow a delete, and are only there for compaction.
             events.ops = [SKIP if value is None else op for op, value in zip(events.ops, values, strict=True)]
+            for index in events.tombstones:
+                events.ops[index] = SKIP
         return events
 
     def _bar_truncates(self, events: Events, reason: str) -> None:
@@ -95,6 +97,8 @@ class Forwarder(ForeignIntake):
         context, messages = self.context, self.context.messages
         values, keys = [message.value() for message in messages], [message.key() for message in messages]
         events = self._foreign.decode(values, keys)
+        for index in events.tombstones:
+            values[index] = None
         self._keys.opener.forget_missing()
         if self._adds_only:
             self._bar_truncates(events, "Ledger() never takes a row back")

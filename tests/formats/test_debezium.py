@@ -358,3 +358,12 @@ def test_the_projection_equals_the_table_however_it_is_placed_batched_or_crashed
     assert driver.rows("rows") == [table[id] for id in sorted(table)]
     assert [row["total"] for row in driver.rows("total")] == [sum(amounts(driver).values())][: len(table)]
     assert driver.dead_letters() == []
+
+
+@pytest.mark.parametrize("merge", [None, Changelog()])
+def test_a_tombstone_may_come_in_connects_wrapper(merge):
+    driver, row = drive(Order, Debezium(), 2, merge=merge), {"id": 1, "amount": 5}
+    for value in event("c", after=row), event("d", before=row), '{"schema":null,"payload":null}':
+        driver.raw("in", value, '{"id": 1}')
+    assert amounts(driver) == {} and driver.dead_letters() == []
+    assert driver.metric("unmatched_retractions") == 0

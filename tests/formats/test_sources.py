@@ -1,7 +1,7 @@
 import json
 import struct
 import zlib
-from datetime import UTC, date, datetime, timedelta
+from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
 from enum import Enum
 from typing import Annotated
@@ -443,3 +443,40 @@ def test_damaged_bytes_never_stop_a_partition(data, spelling, merge):
     assert len(driver.rows("rows")) + len(driver.dead_letters()) == 1
     driver.raw("in", None, bytes(key))
     driver.flush()
+
+
+@pytest.mark.parametrize(
+    ("kind", "text", "unit", "expected"),
+    [
+        (datetime, "1701011200123", "ms", datetime(2023, 11, 26, 15, 6, 40, 123_000, UTC)),
+        (datetime, "1701011200123", None, None),
+        (datetime, "20240229", None, datetime(2024, 2, 29, tzinfo=UTC)),
+        (date, "1701011200", None, None),
+        (date, "20240229", None, date(2024, 2, 29)),
+        (time, "12000000", "ms", time(3, 20)),
+        (time, "12000000", None, None),
+    ],
+)
+def test_a_quoted_count_is_not_taken_for_a_compact_iso_time(kind, text, unit, expected):
+    @record("shop.Stamp")
+    class Stamp:
+        at: kind
+
+    driver = drive(Stamp, Json(time_zone="UTC", epoch_unit=unit))
+    driver.raw("in", json.dumps({"at": text}))
+    assert driver.rows("rows") == ([{"at": expected}] if expected else [])
+    assert len(driver.dead_letters()) == (expected is None)
+
+
+def test_an_optional_field_in_another_spelling_is_one_warning(caplog):
+    @record("shop.Trip")
+    class Trip:
+        delay_min: int | None
+        gate: str | None
+
+    driver = drive(Trip, Json(), 2)
+    for partition in range(4):
+        driver.raw("in", '{"delayMin": 5, "other": 1}', str(partition))
+    assert len(driver.rows("rows")) == 4
+    [warning] = caplog.messages
+    assert "shop.Trip.delay_min" in warning and "'delayMin'" in warning
