@@ -57,7 +57,7 @@ events.map(checked).aggregate(
 ).materialize("totals", sink=os.environ.get("SMALL_SINK"))
 events.materialize("events")
 
-clicks = Topology("clicks", version=int(os.environ.get("SMALL_VERSION", "1")))
+clicks = Topology("clicks")
 clicks.source("clicks", Click, idle_after=os.environ.get("SMALL_IDLE")).limit_lateness(
     os.environ.get("SMALL_LIMIT", "0s")
 ).aggregate("minutes", window=Tumbling("60s"), emit="after_watermark", clicks=Count()).materialize("minutes")

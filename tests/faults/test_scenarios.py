@@ -65,7 +65,7 @@ def test_a_silent_partition_is_idle_but_one_with_unread_records_is_not(deploymen
     assert list(clicks.cluster.read(clicks.plan.late)) == []
 
 
-def test_a_late_row_is_kept_with_its_origin_and_a_run_with_a_wider_limit_counts_it(deployment, monkeypatch):
+def test_a_late_row_is_kept_with_its_origin_and_a_backfill_with_a_wider_limit_counts_it(deployment):
     clicks = deployment(CLICKS, partitions=1)
     with clicks.publisher() as publisher:
         for seconds in 10, 200, 30, 400:
@@ -78,10 +78,12 @@ def test_a_late_row_is_kept_with_its_origin_and_a_run_with_a_wider_limit_counts_
     assert (late["topic"], late["partition"], late["offset"]) == (f"{clicks.settings.prefix}clicks", 0, 2)
     assert "00:00:30" in late["row"]
 
-    monkeypatch.setenv("SMALL_VERSION", "2")
-    wider = deployment(CLICKS, partitions=1)
-    wider.catch_up(env={"SMALL_LIMIT": "1h"})
-    assert minutes(wider) == {0: 2, 180: 1}
+    with clicks.publisher() as publisher:
+        publisher.append("clicks", click(500))
+    said = clicks.command("backfill", "--swap", "--yes", env={"SMALL_LIMIT": "1h"}).stdout
+    assert "clicks: 1 -> 2" in said
+    assert minutes(clicks) == {0: 2, 180: 1, 360: 1}
+    assert json.loads(clicks.command("dlq list", "--late", "--format", "json").stdout) == []
 
 
 def test_a_new_owner_waits_out_a_dead_writer_and_finds_what_was_committed_behind_it(deployment):
