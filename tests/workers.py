@@ -144,6 +144,12 @@ class Deployment:
     def cluster(self):
         return Cluster(self.settings)
 
+    def committed(self, group=None):
+        """What a group, by default the topology's own, has committed for the stages' topics."""
+        topics = self.cluster.describe(stage.topic for stage in self.plan.stages.values()).values()
+        inputs = [(topic.name, number) for topic in topics for number in range(topic.partitions)]
+        return self.cluster.committed(group or self.plan.group, inputs)
+
     def publisher(self, **options):
         return Publisher(settings=self.settings, **options)
 

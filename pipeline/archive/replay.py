@@ -24,14 +24,16 @@ def reach(cluster: Cluster, plan: Plan, archive: Archive) -> list[int]:
 
     That is past its last row if the records since changed nothing, which the journal shows.
     """
-    committed = cluster.committed(plan.group)
     _, footer = archive.last()
     if footer is None or (source := footer.source) is None:
         return []
     journal = cluster.describe([footer.journal]).get(footer.journal)
     if journal is None or journal.id != footer.journal_id:
         return source.ends
-    ends = [committed.get((source.topic, number), (0, ""))[0] for number in range(len(source.ends))]
+    # Asked before the journal is read, so that every page for these positions lies before its end.
+    inputs = [(source.topic, number) for number in range(len(source.ends))]
+    committed = cluster.committed(plan.group, inputs)
+    ends = [committed.get(partition, (0, ""))[0] for partition in inputs]
     if cluster.offsets([(journal.name, 0)], "start")[journal.name, 0] > footer.position:
         return source.ends
     for message in cluster.read(journal.name, [0], {0: footer.position}):

@@ -189,12 +189,9 @@ class Backfill:
         )
 
     def _positions(self, plan: Plan) -> dict[Partition, int]:
-        committed = self._cluster.committed(plan.group)
-        return {
-            partition: committed.get(partition, (0, ""))[0]
-            for topic in sources_of(self.site.plan)
-            for partition in self.site.partitions(topic)
-        }
+        inputs = [at for topic in sources_of(self.site.plan) for at in self.site.partitions(topic)]
+        committed = self._cluster.committed(plan.group, inputs)
+        return {partition: committed.get(partition, (0, ""))[0] for partition in inputs}
 
     def _lead(self, old: Plan) -> int:
         """How many offsets the backfill has read that the old generation has not."""

@@ -155,7 +155,7 @@ def _origins(site: Site) -> tuple[dict[Partition, int], dict[str, Cover]]:
 
 
 def _positions(site: Site, starts: dict[Partition, int]) -> dict[Partition, int]:
-    committed = site.cluster.committed(site.plan.group)
+    committed = site.cluster.committed(site.plan.group, starts)
     return {at: committed.get(at, (start, ""))[0] for at, start in starts.items()}
 
 

@@ -163,7 +163,7 @@ class Processor:
         try:
             # Asked first, so that the state for each of these positions lies before its changelog's end.
             inputs = [holding.input for holding in closed]
-            committed = self._site.cluster.committed(self._site.plan.group, inputs) if closed else {}
+            committed = self._site.cluster.committed(self._site.plan.group, inputs)
             ends = self._site.cluster.offsets([holding.changelog for holding in closed], "end")
         except BrokerError as error:
             self._housekeeping.check_topics()

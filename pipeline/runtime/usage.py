@@ -110,7 +110,9 @@ def state_censuses(cluster: Cluster, plan: Plan) -> list[Census]:
 
 def parcel_usage(cluster: Cluster, plan: Plan) -> Iterator[Use]:
     """Of the parcels that have not been read."""
-    committed = cluster.committed(plan.group)
+    shuffles = cluster.describe(stage.topic for stage in plan.stages.values() if not stage.is_source)
+    partitions = [(name, number) for name, topic in shuffles.items() for number in range(topic.partitions)]
+    committed = cluster.committed(plan.group, partitions)
     for stage in plan.stages.values():
         if not stage.is_source:
             start = {

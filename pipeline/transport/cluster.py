@@ -168,35 +168,24 @@ class Cluster:
         spec = specs["end" if at == "stable" else at]()
         return self._list_offsets(wanted, spec, stable=at == "stable")
 
-    def committed(
-        self, group: str, partitions: Iterable[Partition] | None = None
-    ) -> dict[Partition, tuple[int, str]]:
-        """A group's committed offsets, each with its metadata. Those in open transactions do not count.
-
-        Without `partitions`, every one in the cluster is asked about, which is slow if there are many.
-        """
-        wanted = None if partitions is None else list(partitions)
+    def committed(self, group: str, partitions: Iterable[Partition]) -> dict[Partition, tuple[int, str]]:
+        """A group's committed offsets, each with its metadata. Those in open transactions do not count."""
+        wanted = list(partitions)
 
         # The admin client's call for this crashes the process if the group's coordinator has moved.
         def attempt(timeout: float) -> dict[Partition, tuple[int, str]]:
-            asked = wanted
-            if asked is None:
-                topics = self._admin.list_topics(timeout=timeout).topics
-                asked = [(name, number) for name, topic in topics.items() for number in topic.partitions]
             with self._observing:
                 if group not in self._observers:
                     ours = {"group.id": group, "isolation.level": "read_uncommitted"}
                     self._observers[group] = open_client(Consumer, consumer_config(self.settings, **ours))
                 observer = self._observers[group]
                 observer.poll(0)
-                found = (
-                    observer.committed([TopicPartition(*each) for each in asked], timeout) if asked else []
-                )
+                found = observer.committed([TopicPartition(*each) for each in wanted], timeout)
             if error := next((p.error for p in found if p.error), None):
                 raise KafkaException(error)
             return {(p.topic, p.partition): (p.offset, p.metadata or "") for p in found if p.offset >= 0}
 
-        return self._retry(f"read the positions of group {group}", attempt)
+        return self._retry(f"read the positions of group {group}", attempt) if wanted else {}
 
     def members(self, group: str) -> int:
         """How many a group has. One that has died counts until its session times out."""

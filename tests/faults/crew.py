@@ -16,11 +16,11 @@ def lag(deployment):
     """Of all the groups, as a tool that compares their offsets with the topics' ends would see it."""
     plan, cluster = deployment.plan, deployment.cluster
     groups = [plan.group, *(projection.group for projection in plan.projections.values())]
-    positions = {at: offset for group in groups for at, (offset, _) in cluster.committed(group).items()}
     topics = cluster.describe(each.topic for each in (*plan.stages.values(), *plan.projections.values()))
     ends = cluster.offsets(
         [(t.name, number) for t in topics.values() for number in range(t.partitions)], "end"
     )
+    positions = {at: offset for group in groups for at, (offset, _) in cluster.committed(group, ends).items()}
     return sum(end - positions.get(partition, 0) for partition, end in ends.items())
 
 

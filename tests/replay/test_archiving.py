@@ -23,7 +23,7 @@ def test_the_archive_is_a_gapless_changelog_of_the_source_through_a_kill_and_a_c
     worker.wait_for(
         lambda: (
             code.cluster.offsets([journal], "stable")[journal]
-            > code.cluster.committed(f"{code.plan.name}.orders.archive").get(journal, (0,))[0]
+            > code.cluster.committed(f"{code.plan.name}.orders.archive", [journal]).get(journal, (0,))[0]
         )
     )
     worker.kill()

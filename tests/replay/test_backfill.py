@@ -40,7 +40,7 @@ def meanwhile(work, pause):
 
 
 def read_so_far(code, generation):
-    committed = code.cluster.committed(code.plan.of_generation(generation).group)
+    committed = code.committed(code.plan.of_generation(generation).group)
     return sum(offset for (topic, _), (offset, _) in committed.items() if topic.endswith("orders"))
 
 

@@ -147,8 +147,10 @@ def test_a_read_waits_out_an_open_transaction_and_stops_at_the_end_that_it_noted
 
 
 def test_committed_positions_come_with_their_metadata(cluster, topic):
-    assert cluster.committed(topic) == {}
+    both = [(topic, 0), (topic, 1)]
+    assert cluster.committed(topic, both) == {}
     consumer = Consumer(consumer_config(cluster.settings, **{"group.id": topic}))
     consumer.commit(offsets=[TopicPartition(topic, 1, 7, "clock")], asynchronous=False)
     consumer.close()
-    assert cluster.committed(topic) == {(topic, 1): (7, "clock")}
+    assert cluster.committed(topic, [*both, (f"{topic}-missing", 0)]) == {(topic, 1): (7, "clock")}
+    assert cluster.committed(topic, both[:1]) == cluster.committed(topic, []) == {}

@@ -13,10 +13,10 @@ def test_sigterm_commits_what_was_read_leaves_the_groups_and_exits_0(deployment)
     publish(tally, range(10))
     worker = tally.start(web_port=free_port())
     worker.wait_until_ready()
-    before = tally.cluster.committed(tally.plan.group)
+    before = tally.committed()
     assert worker.terminate() == 0
     assert before == {}
-    assert len(tally.cluster.committed(tally.plan.group)) == len(tally.plan.stages)
+    assert len(tally.committed()) == len(tally.plan.stages)
     for group in tally.plan.group, tally.plan.projection("totals").group:
         assert tally.cluster.members(group) == 0
     tally.catch_up(commit_interval="100ms")
