@@ -114,6 +114,7 @@ class _Stop(NamedTuple):
     version: int
     migrate: Callable[[Values], Values] | None  # from the version before
     plan: Node | None  # None if its schema is unknown
+    lost: bool  # this step was once deployed with a migration, which this code lacks
 
 
 class Converter:
@@ -137,8 +138,11 @@ class Converter:
         versions = {high, *range(low + 1, min(high, low + _MOST_LOOKUPS))}
         versions |= {each.version for each in self._history.of(type.name)}
         versions |= {version + step for version in type.migrations for step in (0, 1)}
+        earlier = (each for each in self._history.of(type.name) if each.version <= type.version)
+        lost = {start + 1 for each in earlier for start in each.migrations if start not in type.migrations}
+        versions |= lost
         return [
-            _Stop(version, type.migrations.get(version - 1), self._plan(version))
+            _Stop(version, type.migrations.get(version - 1), self._plan(version), version in lost)
             for version in sorted(versions)
             if low < version <= high
         ]
@@ -167,6 +171,9 @@ class Converter:
 
     def _climb(self, values: Values, stops: list[_Stop]) -> Values:
         for stop in stops:
+            # Resolution may well succeed, and leave dollars where the migration made cents.
+            if stop.lost:
+                raise Misfit(f"it needs the migration from version {stop.version - 1}, which was deleted")
             if stop.migrate is not None:
                 values = self._migrate(stop, stop.migrate, values)
             # The last step is left to the caller, which makes the row.
@@ -256,6 +263,8 @@ class Converter:
                 )
             elif stop.migrate is None and plan and stop.plan and (why := breaks(plan, stop.plan)):
                 yield f"{name} needs a migration from version {version}: in version {stop.version}, {why[0]}"
+            elif stop.lost:
+                yield f"{name} needs a migration from version {stop.version - 1}: it was deployed with one"
             if stop.migrate is not None or stop.plan is not None:
                 version, plan = stop.version, stop.plan
 

@@ -15,7 +15,7 @@ from pipeline import (
     Topology,
     migration,
 )
-from pipeline.records.history import Deployed
+from pipeline.records.history import Deployed, History
 from pipeline.records.migrations import lift
 from pipeline.records.types import record_type
 from pipeline.records.wire import DecodeError
@@ -244,3 +244,18 @@ def test_a_deployed_version_is_stored_as_it_always_was():
         b'"id","type":"long"}]},"migrations":[1],"sides":[],"retired":false,"rewrites":0,"format":1}'
     )
     assert msgspec.json.encode(Deployed.of(record_type(thing(2, (), {1: dict})))) == stored
+
+
+def test_a_deleted_migration_is_missed_even_where_resolution_could_fill_every_field():
+    old, bare = thing(1, a=int), thing(2, a=int)
+    driver = running(old(id=1, a=5))
+    driver.redeploy(topology(thing(2, (), {1: lambda row: row | {"a": row["a"] * 100}}, a=int)))
+    with pytest.raises(PlanChanged, match="migration from version 1"):
+        driver.redeploy(topology(bare))
+    assert driver.rows("out") == [{"id": 1, "a": 500}]
+
+    # Once version 1 is retired that deploy is allowed, and a straggler must still not be misread.
+    history = History()
+    history.add(driver._machine.history.of("test.Thing"))
+    with pytest.raises(DecodeError, match="migration from version 1"):
+        lift(record_type(bare), 1, {"id": 2, "a": 5}, schemas=history)
