@@ -30,6 +30,7 @@ from pipeline.state.rocks import RocksBackend
 from pipeline.state.store import Checkpoint, StateError, Store
 from pipeline.transport.cluster import Cluster, TopicInfo
 from pipeline.transport.reader import Reader
+from pipeline.transport.registry import open_registry
 from pipeline.transport.schemas import TopicSchemas
 from pipeline.transport.transactions import CommitFailed, StateWrites, Transactions
 
@@ -73,7 +74,7 @@ class Capture:
             schemas.register(type.name, type.version, type.schema)
         retention = self._cluster.topic_config(self._topics.state.name)["delete.retention.ms"]
         self._safe_for = int(retention) * 900  # a tenth is kept in hand for clocks that disagree
-        self._records = Records(self._topics, feed.name)
+        self._records = Records(self._topics, feed.name, open_registry(settings))
         self._owner, self._claimed = secrets.token_hex(8), False
         self._committed_at = self._reported_at = time.monotonic()
         self.ops = 0

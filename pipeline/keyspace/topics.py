@@ -6,11 +6,12 @@ from itertools import repeat
 
 from pipeline.changelog.messages import Outgoing
 from pipeline.errors import BrokerError
+from pipeline.formats.registry import Registry, confluent_frame
 from pipeline.keyspace.cells import CELL_CODEC, Work, unsized
 from pipeline.keyspace.ops import Cell, KeyOp
-from pipeline.records.envelope import now
+from pipeline.records.envelope import change_schema, now
 from pipeline.records.keys import murmur2_partitions
-from pipeline.records.types import record_type
+from pipeline.records.types import RecordType, record_type
 from pipeline.records.wire import ChangeEncoder, Op
 from pipeline.transport.cluster import SOURCE_TOPIC_CONFIG, Cluster, TopicInfo, TopicSpec
 
@@ -57,12 +58,19 @@ def ensure_topics(cluster: Cluster, name: str) -> Topics:
 
 
 class Records:
-    """`source` goes in each envelope."""
+    """`source` goes in each envelope. With a registry, each topic's schema is registered at once."""
 
-    def __init__(self, topics: Topics, source: str) -> None:
+    def __init__(self, topics: Topics, source: str, registry: Registry | None = None) -> None:
+        def encoder(topic: TopicInfo, type: RecordType) -> ChangeEncoder:
+            frame = None
+            if registry is not None:
+                frame = confluent_frame(registry.register(f"{topic.name}-value", change_schema(type.schema)))
+            return ChangeEncoder(type, source=source, frame=frame)
+
         self._topics = topics
-        self._ops = ChangeEncoder(record_type(KeyOp), source=source)
-        self._cells = ChangeEncoder(record_type(Cell), source=source)
+        self._ops = encoder(topics.ops, record_type(KeyOp))
+        self._cells = encoder(topics.cells, record_type(Cell))
+        self._latest = encoder(topics.latest, record_type(Cell))
 
     def of(self, work: Work) -> Iterator[Outgoing]:
         topics, time, count = self._topics, now(), len(work.ops)
@@ -83,7 +91,7 @@ class Records:
 
         live = [row for row in afters if row is not None]
         count = len(live)
-        upserts = iter(self._cells.encode_many([Op.UPSERT.value] * count, [None] * count, live, None, time))
+        upserts = iter(self._latest.encode_many([Op.UPSERT.value] * count, [None] * count, live, None, time))
         latest = (None if row is None else next(upserts) for row in afters)
         places = murmur2_partitions(routes, topics.latest.partitions)
         yield from map(Outgoing, repeat(topics.latest.name), places, keys, latest)

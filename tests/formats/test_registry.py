@@ -17,6 +17,8 @@ from pipeline.transport.cluster import Cluster, TopicSpec
 from pipeline.transport.registry import RegistryError, SchemaRegistry
 from tests.cli.tailing import tail
 from tests.formats.samples import NOW, Order, Visit, avro, avro_record, recorded
+from tests.keyspace.commands import Commands
+from tests.servers.kvrocks import Kvrocks
 from tests.servers.registry import door_to
 
 POINT = avro_record("geo.Point", x="int")
@@ -213,3 +215,19 @@ def test_tail_decodes_avro_through_the_registry(kafka, prefix, registry):
     assert (point["format"], point["value"]) == ("avro", {"x": 3})
     assert (event["format"], event["value"]["after"]["free"]) == ("debezium", "3.14159")
     assert event["key"] == {"id": event["value"]["after"]["id"]}
+
+
+def test_a_capture_writes_what_a_stranger_can_read_and_a_mirror_still_follows(
+    kafka, prefix, registry, tmp_path
+):
+    commands = Commands(kafka, prefix, tmp_path)
+    with Kvrocks(tmp_path / "source") as source, Kvrocks(tmp_path / "target") as target:
+        source.client().set("a", "b")
+        commands.capture(source.url, "--registry-url", registry.url)
+        commands.mirror(target.url)
+        assert target.client().get("a") == b"b"
+    for topic in (f"{prefix}kvrocks{suffix}" for suffix in ("", ".cells", ".latest")):
+        [message] = commands.cluster.read(topic)
+        assert as_a_stranger(registry, message.value())["after"]["value"] == b"b"
+        assert theirs(registry).get_versions(f"{topic}-value") == [1]
+    assert [line["format"] for line in tail(commands.settings, "kvrocks")] == ["keyspace"]
