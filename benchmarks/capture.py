@@ -1,10 +1,6 @@
 """Does capture keep up with one unpipelined redis-benchmark client?
 
-    python benchmarks/capture.py kvrocks://127.0.0.1:6666
-
-It needs redis-benchmark, a Kafka (PIPELINE_BROKERS), and an empty Kvrocks that nothing else uses. For each
-command it measures the source alone, capture alone on that backlog, and then both at once. It leaves its keys
-and its topics behind.
+For each command it measures the source alone, capture alone on that backlog, and then both at once.
 """
 
 import argparse
@@ -12,16 +8,22 @@ import os
 import secrets
 import subprocess
 import sys
-import tempfile
 import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from threading import Event, Thread
 
+import pytest
+
+from benchmarks.measuring import scratch_and_broker
 from pipeline.errors import PipelineError
 from pipeline.keyspace.capture import Capture, tune_collector
 from pipeline.keyspace.connection import Address, Connection
 from pipeline.keyspace.kvrocks.feed import KvrocksFeed
 from pipeline.settings import Settings
+from tests.servers.kvrocks import Kvrocks
+from tests.servers.programs import find_program
 
 COMMANDS = {
     "SET": "SET string:__rand_int__ __rand_int__",
@@ -44,22 +46,24 @@ def write(program: str, address: Address, command: str, count: int, keys: int) -
 def measure(arguments: argparse.Namespace, address: Address, settings: Settings) -> None:
     topic = f"benchmark-{secrets.token_hex(4)}"
 
-    def catch_up() -> float:
-        """In seconds, start-up included."""
-        began = time.monotonic()
+    def catch_up() -> tuple[float, float]:
+        """Seconds on the clock and of CPU, in all threads, start-up included."""
+        began, used = time.monotonic(), time.process_time()
         Capture(KvrocksFeed(address), topic, settings, Event()).run(until_caught_up=True)
-        return time.monotonic() - began
+        return time.monotonic() - began, time.process_time() - used
 
     catch_up()
     print(f"{arguments.count:,} commands over {arguments.keys:,} names, on {os.cpu_count()} cores")
     print(
-        "| Command | Source alone, /s | Capture alone, /s | Source while captured, /s | Lag at the end, s |"
+        "| Command | Source alone, /s | Capture alone, /s | Its CPU, µs a command "
+        "| Source while captured, /s | Lag at the end, s |"
     )
-    print("|---|---|---|---|---|")
+    print("|---|---|---|---|---|---|")
     for name, command in COMMANDS.items():
         load = (arguments.redis_benchmark, address, command, arguments.count, arguments.keys)
         alone = write(*load)
-        drained = arguments.count / catch_up()
+        wall, cpu = catch_up()
+        drained = f"{arguments.count / wall:,.0f} | {cpu / arguments.count * 1e6:.0f}"
 
         stop, feed = Event(), KvrocksFeed(address)
         thread = Thread(target=Capture(feed, topic, settings, stop).run, daemon=True)
@@ -71,7 +75,7 @@ def measure(arguments: argparse.Namespace, address: Address, settings: Settings)
         stop.set()
         thread.join()
         lag = time.monotonic() - ended
-        print(f"| {name} | {alone:,.0f} | {drained:,.0f} | {together:,.0f} | {lag:.1f} |", flush=True)
+        print(f"| {name} | {alone:,.0f} | {drained} | {together:,.0f} | {lag:.1f} |", flush=True)
 
 
 def await_sequence(feed: KvrocksFeed, address: Address, capture: Thread) -> None:
@@ -83,22 +87,36 @@ def await_sequence(feed: KvrocksFeed, address: Address, capture: Thread) -> None
             sys.exit("The capture stopped.")
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("url", help="An empty Kvrocks with no password.")
-    parser.add_argument("--count", type=int, default=200_000, help="Commands in each run.")
-    parser.add_argument("--keys", type=int, default=100_000, help="How many names they are spread over.")
-    parser.add_argument("--redis-benchmark", default="redis-benchmark", help="The program.")
-    arguments = parser.parse_args()
-    tune_collector()
-    try:
-        address = Address.parse(arguments.url, ["kvrocks"])
+@contextmanager
+def empty_kvrocks(url: str | None, folder: Path) -> Iterator[Address]:
+    """The given server, or else a real one of our own."""
+    with ExitStack() as stack:
+        address = Address.parse(url or stack.enter_context(Kvrocks(folder / "kvrocks")).url, ["kvrocks"])
         with Connection(address, 10) as server:
             if server.call("SCAN", 0) != [b"0", []]:
                 sys.exit(f"The server at {address} is not empty, and this would write to it.")
-        with tempfile.TemporaryDirectory() as folder:
-            measure(arguments, address, Settings.load(state_dir=Path(folder)))
-    except (PipelineError, FileNotFoundError, subprocess.CalledProcessError) as error:
+        yield address
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--count", type=int, default=50_000, help="commands in each run")
+    parser.add_argument("--keys", type=int, default=100_000, help="how many names they are spread over")
+    parser.add_argument("--brokers", help="by default, a Kafka is started for the run")
+    parser.add_argument("--url", help="an empty Kvrocks with no password; by default, one is started")
+    parser.add_argument("--redis-benchmark", help="the program; by default, it is found as the tests' are")
+    arguments = parser.parse_args()
+    tune_collector()
+    try:
+        arguments.redis_benchmark = arguments.redis_benchmark or find_program(
+            ["redis-benchmark", "valkey-benchmark"], conda="redis-server", debian="redis-tools", brew="redis"
+        )
+        with (
+            scratch_and_broker(arguments.brokers) as (folder, brokers),
+            empty_kvrocks(arguments.url, folder) as address,
+        ):
+            measure(arguments, address, Settings(brokers=brokers, state_dir=folder / "state"))
+    except (PipelineError, FileNotFoundError, subprocess.CalledProcessError, pytest.skip.Exception) as error:
         sys.exit(f"error: {error}")
 
 
