@@ -70,7 +70,8 @@ class Cells:
         self.store = store
         self.ops: list[KeyOp] = []
         self.sequence = 0
-        self._commit, self._budget = commit, budget
+        self._commit = commit
+        self._limits = {budgets: (budgets * budget.writes, budgets * budget.bytes) for budgets in (1, 2)}
         self._befores: dict[bytes, bytes | None] = {}
         self._fetched: dict[bytes, bytes | None] = {}
         self._bytes = 0
@@ -96,7 +97,7 @@ class Cells:
 
     def pause(self, budgets: int = 2) -> None:
         """Marks a point from which the work could be taken up again, and commits there if it must."""
-        writes, size = budgets * self._budget.writes, budgets * self._budget.bytes
+        writes, size = self._limits[budgets]
         full = len(self.ops) >= writes or len(self.store.staged) >= writes or self._bytes >= size
         if full and not self._held:
             self._commit()

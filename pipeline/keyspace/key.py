@@ -15,6 +15,7 @@ from pipeline.keyspace.ops import MAX_SUBKEY_BYTES, PIECE_BYTES, Action, Cell, K
 
 _PARTS = {part: sized(part.encode()) for part in get_args(Part)}
 _FIRST_PIECES = {part: name + sized(bytes(8)) for part, name in _PARTS.items()}
+_NO_SUBKEY = sized(b"")
 _pack = CELL_CODEC.pack
 _log = logging.getLogger(__name__)
 
@@ -61,10 +62,12 @@ def _space(namespace: str) -> bytes:
     return sized(namespace.encode())
 
 
-def slots(namespace: str, name: bytes, subkeys: Iterable[bytes]) -> list[bytes]:
-    """Where a key's header is, and these of its elements."""
+def slots(namespace: str, name: bytes, subkeys: Iterable[bytes] | None) -> list[bytes]:
+    """Where a key's header is, and these of its elements, or with None its only one."""
     space = _space(namespace)
     prefix = CELLS + space + sized(name) + _FIRST_PIECES["element"]
+    if subkeys is None:
+        return [HEADERS + space + name, prefix + _NO_SUBKEY]
     return [HEADERS + space + name, *[prefix + sized(subkey) for subkey in subkeys]]
 
 
@@ -94,7 +97,8 @@ class Key:
 
     def create(self, type: KeyType, version: int) -> None:
         """Starts the key anew, with no cells."""
-        self.drop()
+        if self.exists:
+            self.drop()
         self.header, self.exists, self.is_new = Header(type, version), True, True
 
     def drop(self) -> None:
@@ -134,7 +138,7 @@ class Key:
         if value is not None and len(value) > PIECE_BYTES:
             return self._put_pieces(subkey, value, number)
         cells, header = self._cells, self.header
-        slot = self._prefix + _FIRST_PIECES[part] + sized(subkey)
+        slot = self._prefix + _FIRST_PIECES[part] + (sized(subkey) if subkey else _NO_SUBKEY)
         old = None if self.is_new else cells.get(slot)
         cell = Cell(
             namespace=self.namespace,

@@ -1,13 +1,14 @@
 """The four topics of a capture, and the records that one commit puts on them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import repeat
+from itertools import chain, repeat
+from typing import Any
 
 from pipeline.changelog.messages import Outgoing
 from pipeline.errors import BrokerError
 from pipeline.formats.registry import Registry, confluent_frame
-from pipeline.keyspace.cells import CELL_CODEC, Work, unsized
+from pipeline.keyspace.cells import CELL_CODEC, Work
 from pipeline.keyspace.ops import Cell, KeyOp
 from pipeline.records.envelope import change_schema, now
 from pipeline.records.keys import murmur2_partitions
@@ -75,9 +76,9 @@ class Records:
     def of(self, work: Work) -> Iterator[Outgoing]:
         topics, time, count = self._topics, now(), len(work.ops)
         values = self._ops.encode_many([Op.APPEND.value] * count, [None] * count, work.ops, None, time)
-        yield from map(Outgoing, repeat(topics.ops.name), repeat(0), repeat(None), values)
+        logged = _outgoing(topics.ops, repeat(0), repeat(None), values)
         if not work.cells:
-            return
+            return logged
         keys = [key for key, _, _ in work.cells]
         befores = _rows([old for _, old, _ in work.cells])
         afters = _rows([new for _, _, new in work.cells])
@@ -85,18 +86,26 @@ class Records:
         ops = [append if old is None else retract if new is None else correct for _, old, new in work.cells]
         values = self._cells.encode_many(ops, befores, afters, None, time)
         # The namespace and the key are the first two fields of the Kafka key, and choose the partition.
-        routes = [key[: unsized(key, unsized(key, 0)[1])[1]] for key in keys]
-        places = murmur2_partitions(routes, topics.cells.partitions)
-        yield from map(Outgoing, repeat(topics.cells.name), places, keys, values)
+        either = [old if new is None else new for old, new in zip(befores, afters, strict=True)]
+        routes = [
+            key[: 8 + len(row.namespace.encode()) + len(row.key)]
+            for key, row in zip(keys, either, strict=True)
+        ]
+        changed = _outgoing(topics.cells, murmur2_partitions(routes, topics.cells.partitions), keys, values)
 
         live = [row for row in afters if row is not None]
         count = len(live)
         upserts = iter(self._latest.encode_many([Op.UPSERT.value] * count, [None] * count, live, None, time))
-        latest = (None if row is None else next(upserts) for row in afters)
+        latest = [None if row is None else next(upserts) for row in afters]
         places = murmur2_partitions(routes, topics.latest.partitions)
-        yield from map(Outgoing, repeat(topics.latest.name), places, keys, latest)
+        return chain(logged, changed, _outgoing(topics.latest, places, keys, latest))
 
 
-def _rows(packed: list[bytes | None]) -> list[Cell | None]:
+def _outgoing(topic: TopicInfo, *columns: Iterable[Any]) -> Iterator[Outgoing]:
+    """A named tuple's own constructor is a Python function, which this avoids."""
+    return map(tuple.__new__, repeat(Outgoing), zip(repeat(topic.name), *columns))
+
+
+def _rows(packed: list[bytes | None]) -> list[Any]:
     rows = iter(CELL_CODEC.unpack_many([data for data in packed if data is not None]))
     return [None if data is None else next(rows) for data in packed]

@@ -17,6 +17,7 @@ from pipeline.records.envelope import (
     Op,
     change_schema,
     new_id,
+    new_ids,
     now,
     read_frame,
     single_object_frame,
@@ -118,7 +119,7 @@ class ChangeEncoder:
         system_time: int,
     ) -> list[bytes]:
         """Many values, from parallel sequences. For a delete, which needs its key, use `encode`."""
-        given = [new_id() for _ in ops] if ids is None else ids
+        given = new_ids(len(ops)) if ids is None else ids
         if not len(ops) == len(befores) == len(afters) == len(given):
             raise ValueError("ops, befores, afters and ids must be equally long")
 

@@ -8,7 +8,7 @@ import time
 from base64 import urlsafe_b64encode
 from collections.abc import Mapping
 from enum import IntEnum
-from itertools import count
+from itertools import count, islice
 from typing import Any, Literal
 
 import msgspec
@@ -222,6 +222,10 @@ _id_counter = count()
 def new_id() -> str:
     """An id that no other call returns, in any process: 96 random bits for the process, and a counter."""
     return f"{_id_prefix}{next(_id_counter)}"
+
+
+def new_ids(number: int) -> list[str]:
+    return [f"{_id_prefix}{serial}" for serial in islice(_id_counter, number)]
 
 
 def _renew_ids() -> None:

@@ -75,8 +75,9 @@ def fold(data: bytes) -> WriteBatch:
     try:
         while at < end:
             tag = data[at]
+            # Most lengths take one byte, and a call would cost more than reading them.
             if tag == _NOTE:
-                at = read_string(data, at + 1)[1]
+                at = at + 2 + size if (size := data[at + 1]) < 128 else read_string(data, at + 1)[1]
                 continue
             if tag not in _TAGS:
                 raise _refusal(first, f"has a record with the unknown tag {tag}")
@@ -84,8 +85,17 @@ def fold(data: bytes) -> WriteBatch:
             family = data[at + 1] if named else SUBKEYS
             if family >= _FAMILIES:
                 raise _refusal(first, f"writes to the unknown column family {family}")
-            key, at = read_string(data, at + 1 + named)
-            value, at = (None, at) if action == _DELETE else read_string(data, at)
+            at += 2 + named
+            if (size := data[at - 1]) < 128:
+                key = data[at : (at := at + size)]
+            else:
+                key, at = read_string(data, at - 1)
+            if action == _DELETE:
+                value = None
+            elif (size := data[at]) < 128:
+                value = data[at + 1 : (at := at + 1 + size)]
+            else:
+                value, at = read_string(data, at)
             count -= 1
             if action == _DELETE_RANGE:
                 _delete_range(batch, first, family, key, value or b"")
@@ -95,7 +105,9 @@ def fold(data: bytes) -> WriteBatch:
                 owner, version, subkey = _split(key)
                 batch.elements.setdefault(owner, {}).setdefault(version, {})[subkey] = value
     except IndexError:
-        raise _refusal(first, "has a record that is cut short") from None
+        at = end + 1
+    if at > end:
+        raise _refusal(first, "has a record that is cut short")
     if count:
         raise _refusal(first, "does not have the number of records that it claims")
     return batch

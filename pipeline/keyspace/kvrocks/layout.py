@@ -27,6 +27,7 @@ _OTHERS = {
     13: "a time series",
 }
 _WIDE, _UNKNOWN_FLAGS = 0x80, 0x70
+_LASTING_STRING = bytes([_WIDE | 1]) + bytes(8)  # the commonest record: a string with no deadline
 _WIDE_COLLECTION, _NARROW_COLLECTION = struct.Struct(">QQ"), struct.Struct(">QI")
 # The bytes that follow the size. Streams gained a count of groups along the way.
 _EXTRA_BYTES = {"list": (16,), "stream": (88, 96)}
@@ -83,6 +84,8 @@ def unreadable(why: str, deadline: int = 0) -> Metadata:
 
 def read_metadata(data: bytes) -> Metadata | None:
     """None if the record says that the key is gone."""
+    if data.startswith(_LASTING_STRING):
+        return Metadata("string", 0, 0, 0, None, data[9:])
     flags = data[0] if data else 0xFF
     at = 9 if flags & _WIDE else 5
     if flags & _UNKNOWN_FLAGS or len(data) < at:

@@ -59,17 +59,18 @@ class Lowering:
     def prepare(self, batches: Iterable[WriteBatch]) -> None:
         """Looks up what the batches will most likely touch. It only saves time."""
         touched: dict[bytes, list[bytes]] = {}
+        whole: set[bytes] = set()
         for batch in batches:
-            for raw in batch.metadata:
-                if raw not in batch.elements and raw not in touched:
-                    touched[raw] = [b""]
+            whole.update(batch.metadata)
             for raw, versions in batch.elements.items():
                 for elements in versions.values():
                     touched.setdefault(raw, []).extend(elements)
-        wanted: set[bytes] = set()
+        wanted: list[bytes] = []
         for raw, subkeys in touched.items():
-            wanted.update(slots(*layout.split_key(raw), subkeys[:_MOST_PREPARED]))
-        self._keyspace.cells.fetch(wanted)
+            wanted += slots(*layout.split_key(raw), subkeys[:_MOST_PREPARED])
+        for raw in whole.difference(touched):
+            wanted += slots(*layout.split_key(raw), None)
+        self._keyspace.cells.fetch(set(wanted))
 
     def apply(self, batch: WriteBatch) -> None:
         """Raises Gap if the batch builds on something that is not held."""
