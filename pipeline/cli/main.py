@@ -1,5 +1,6 @@
 """The `pipeline` command."""
 
+import io
 import os
 import sys
 from importlib.metadata import version
@@ -60,6 +61,9 @@ def _pipeline(
 
 
 def main() -> None:
+    # Rows hold any text, which another locale's encoding would refuse part of the way through the output.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors=sys.stdout.errors)
     try:
         app(prog_name="pipeline")
     except PipelineError as error:

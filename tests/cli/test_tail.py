@@ -123,3 +123,9 @@ def test_a_mistake_gets_one_line(settings, arguments, message):
     fill(settings, (b"1", None))
     done = run_tail(settings, *arguments)
     assert done.returncode == 1 and message in done.stderr and len(done.stderr.splitlines()) == 1
+
+
+def test_output_is_utf_8_whatever_the_locale(settings, monkeypatch):
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    fill(settings, ('{"name": "Zoë"}'.encode(), None))
+    assert [line["value"] for line in tail(settings, "t")] == [{"name": "Zoë"}]
