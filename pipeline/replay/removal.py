@@ -8,6 +8,7 @@ from pathlib import Path
 from pipeline.plan.planner import Plan
 from pipeline.runtime.deploy import read_plan
 from pipeline.runtime.generations import record_topic
+from pipeline.runtime.slots import slots_in
 from pipeline.runtime.topics import needs
 from pipeline.transport.cluster import Cluster
 
@@ -33,11 +34,10 @@ def belongings(cluster: Cluster, plan: Plan) -> Belongings:
     spared = {need.name for need in needs(plan) if not need.internal}
     spared |= {record_topic(plan), *(stored.starts if stored else ())}
     ours = re.compile(re.escape(plan.name) + _TOPICS).fullmatch
-    folder = cluster.settings.state_dir / plan.name
     return Belongings(
         sorted(topic for topic in cluster.topics() if ours(topic) and topic not in spared),
         groups_of(cluster, plan),
-        [folder] if folder.is_dir() else [],
+        slots_in(cluster.settings.state_dir / plan.name),  # Archives may be kept beside them.
     )
 
 

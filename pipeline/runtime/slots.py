@@ -14,6 +14,10 @@ from pathlib import Path
 from pipeline.errors import SettingsError
 
 
+def slots_in(folder: Path) -> list[Path]:
+    return sorted(identity.parent for identity in folder.glob("slot-*/identity"))
+
+
 class Slot:
     def __init__(self, folder: Path) -> None:
         try:

@@ -54,6 +54,19 @@ def test_reset_refuses_while_a_worker_runs_then_deletes_all_but_the_source_and_o
     assert fixed.rows("totals") == shop.oracle()
 
 
+def test_reset_spares_archives_that_share_the_state_folder(open_shop, tmp_path):
+    shop = open_shop(archive_dir=tmp_path / "state")
+    code = shop.code(ARCHIVED=True)
+    shop.publish(code, 10)
+    code.catch_up()
+    folder = tmp_path / "state" / code.plan.name
+    assert (files := list(folder.glob("orders/*.parquet")))
+    assert (folder / "slot-0").exists()
+    code.command("reset", "--yes")
+    assert all(file.exists() for file in files)
+    assert not (folder / "slot-0").exists()
+
+
 @pytest.mark.soak
 def test_verify_under_traffic_finds_a_removed_and_an_invented_row_and_nothing_else(shop):
     code = shop.code()
