@@ -13,7 +13,7 @@ import typer
 from pipeline.cli.asking import confirm, moment
 from pipeline.cli.loading import load_topology
 from pipeline.cli.options import TopologyArgument, Yes, with_settings
-from pipeline.cli.output import plain, progress, start_logging
+from pipeline.cli.output import plain, printable, progress, start_logging
 from pipeline.errors import PipelineError, SettingsError
 from pipeline.plan.planner import Plan
 from pipeline.settings import Settings
@@ -74,6 +74,11 @@ def _show(job: "Backfill", samples: int) -> None:
                 print(f"  {label} columns: {', '.join(columns)}")
         for before, after in found.samples:
             print_change(before, after)
+    count, letters = job.dead_letters(samples)
+    if count:
+        print(f"Left out of generation {job.site.plan.generation}: {count:,} dead letters.")
+    for each in letters:
+        print(printable(f"  {each.topic} {each.partition}:{each.offset} at {each.step}: {each.error[:200]}"))
 
 
 def _drop(job: "Backfill", yes: bool) -> None:

@@ -16,9 +16,11 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace as altered
 from datetime import datetime
 from functools import partial
+from itertools import islice
 
 from msgspec.structs import replace
 
+from pipeline.operators.letters import DeadLetter
 from pipeline.plan.outline import outline
 from pipeline.plan.planner import Plan, Projection
 from pipeline.replay.origins import ArchiveGate, choose_starts, sources_of
@@ -34,6 +36,7 @@ from pipeline.runtime.generations import (
     read_generations,
     record_topic,
 )
+from pipeline.runtime.reports import decode_reports
 from pipeline.runtime.topics import needs
 from pipeline.settings import Settings
 from pipeline.sinks.contract import ForeignTable
@@ -177,6 +180,22 @@ class Backfill:
                     if each.node.history_of is None:
                         swap = self._swap_of(each)
                         yield each, sink.difference(swap.live, swap.shadow, samples)
+
+    def dead_letters(self, samples: int) -> tuple[int, list[DeadLetter]]:
+        """How many the new generation has open, and the first few."""
+        ids: set[str] = set()
+        shown: dict[str, DeadLetter] = {}
+        messages = self._cluster.read(self.site.plan.dead_letters)
+        while some := list(islice(messages, 500)):
+            for letter in decode_reports(DeadLetter, some, self.site.deployment.schemas):  # type: ignore[arg-type]
+                if letter.status != "open":
+                    ids.discard(letter.id)
+                    shown.pop(letter.id, None)
+                    continue
+                ids.add(letter.id)
+                if len(shown) < samples:
+                    shown[letter.id] = letter
+        return len(ids), list(shown.values())
 
     def _swap_of(self, projection: Projection) -> Swap:
         shadow = deployed_table(self.site, projection)

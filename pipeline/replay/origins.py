@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from datetime import datetime
 from importlib.util import find_spec
 
-from pipeline.changelog.merge import Snapshot
+from pipeline.changelog.merge import Ledger, Snapshot, Upsert
 from pipeline.changelog.messages import Batch
 from pipeline.errors import BrokerError
 from pipeline.plan.nodes import SourceNode
@@ -70,6 +70,14 @@ def choose_starts(
             raise ReplayError(
                 f"Topic {name} has been deleted and made again, so its earlier records are gone. To rebuild "
                 "from those that it has now, add --partial."
+            )
+        keyed = isinstance(sources[name].merge, Upsert | Snapshot | Ledger)
+        if keyed and before and before.partitions != topic.partitions and not (since or partial):
+            raise ReplayError(
+                f"Topic {name} had {before.partitions} partitions and now has {topic.partitions}, so a "
+                "replay would find earlier records away from their keys, and lose or misorder them. Restart "
+                "its publishers, publish every current row again, and give --from a time just before that. "
+                "To go ahead without, add --partial."
             )
         known = stored.starts.get(name) if stored and before == topic else None
         start = since or sources[name].start

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import psycopg
 import pytest
+from confluent_kafka.admin import NewPartitions
 
 from pipeline.runtime.generations import read_generations
 from tests.replay.ledger import Order
@@ -123,6 +124,36 @@ def test_lost_input_is_refused_unless_a_partial_history_is_accepted(shop):
     assert not [name for name in code.cluster.topics() if name.startswith(f"{code.plan.name}-g2")]
     with connect(code) as database:
         assert not database.execute("SELECT 1 FROM sqlite_master WHERE name = 'totals__g2'").fetchall()
+
+
+def test_a_keyed_source_that_has_gained_partitions_is_refused_until_its_rows_are_published_again(shop):
+    code = shop.code()
+    shop.publish(code, 40)
+    code.catch_up()
+    topic = f"{code.settings.prefix}orders"
+    code.cluster._admin.create_partitions([NewPartitions(topic, 3)])[topic].result()
+    wait_for(lambda: code.cluster.describe([topic])[topic].partitions == 3, 60)
+    refused = code.command("backfill", "--swap", "--yes", check=False)
+    assert refused.returncode == 1
+    assert "had 2 partitions and now has 3" in refused.stderr
+    assert read_generations(code.cluster, code.plan).candidate is None
+
+    since = datetime.now(UTC)
+    with code.publisher() as publisher:
+        for order in shop.orders.values():
+            publisher.upsert("orders", order)
+    assert "dead letter" not in code.command("backfill", "--from", since, "--swap", "--yes").stdout
+    assert code.rows("totals") == shop.oracle()
+
+
+def test_rows_on_which_the_new_code_fails_are_shown_before_the_swap(shop):
+    broken = shop.code(FEE="five")
+    with broken.publisher() as publisher:
+        for id in range(3):
+            publisher.upsert("orders", Order(id=id, customer="c", amount=1, at=datetime.now(UTC)))
+    said = broken.command("backfill", "--samples", "2").stdout
+    assert "3 dead letters" in said
+    assert said.count("TypeError") == 2
 
 
 def test_a_worker_follows_the_swap_from_the_exact_cut_when_its_file_has_the_new_code(shop):
