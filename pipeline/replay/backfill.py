@@ -18,11 +18,13 @@ from datetime import datetime
 from functools import partial
 from itertools import islice
 
+import msgspec
 from msgspec.structs import replace
 
 from pipeline.operators.letters import DeadLetter
 from pipeline.plan.outline import outline
 from pipeline.plan.planner import Plan, Projection
+from pipeline.records.schemas import same_schema
 from pipeline.replay.origins import ArchiveGate, choose_starts, sources_of
 from pipeline.replay.removal import Belongings, belongings, groups_of, remove
 from pipeline.replay.tables import databases, ownership
@@ -45,6 +47,7 @@ from pipeline.sinks.shadows import Difference
 from pipeline.sinks.swapping import Swap
 from pipeline.sinks.tables import table_of
 from pipeline.transport.cluster import Cluster, Partition, TopicSpec
+from pipeline.transport.schemas import TopicSchemas
 from pipeline.worker.caught_up import Report
 from pipeline.worker.succession import DRAIN_SECONDS, Superseded
 from pipeline.worker.worker import run_worker
@@ -86,6 +89,7 @@ class Backfill:
         """Join the backfill that is under way, or else start a new generation."""
         if self.generations.candidate is None:
             self._check_tables()
+            self._check_schemas()
             starts, archives = choose_starts(self._cluster, self.live, since, partial)
             self._propose(Candidate(self.generations.latest + 1, self._code, starts, archives))
         elif since is not None:
@@ -115,6 +119,19 @@ class Backfill:
             for sink, projections in found:
                 for each in projections:
                     sink.check_ours(table_of(each, each.topic), ownership(self._plan, each, self._settings))
+
+    def _check_schemas(self) -> None:
+        """A deploy would refuse these too, but would leave a generation that has to be dropped."""
+        schemas = TopicSchemas(self._cluster, self._settings)
+        types = [node.type for node in sources_of(self._plan).values() if not node.external]
+        for type in (*types, *(output.shape.type for output in self._plan.outputs)):
+            found = schemas.find(type.name, type.version)
+            if found and not same_schema(found, msgspec.json.decode(msgspec.json.encode(type.schema))):
+                raise ReplayError(
+                    f"{type.name} version {type.version} is already published with a different schema, so no "
+                    "backfill was begun. Give the type a new version. If it is a step's own type, rename the "
+                    "step."
+                )
 
     def _propose(self, candidate: Candidate) -> None:
         first = self._plan.of_generation(1)

@@ -156,6 +156,20 @@ def test_rows_on_which_the_new_code_fails_are_shown_before_the_swap(shop):
     assert said.count("TypeError") == 2
 
 
+def test_new_columns_in_a_published_aggregate_are_refused_at_once_with_advice_that_works(shop):
+    first, wider = shop.code(), shop.code()
+    shop.publish(first, 20)
+    first.catch_up()
+    file = Path(wider.topology)
+    file.write_text(file.read_text().replace("orders=Count(),", "orders=Count(), again=Count(),"))
+    assert "rename the step" in wider.command("backfill", check=False).stderr
+    assert read_generations(first.cluster, first.plan).latest == 1
+
+    file.write_text(file.read_text().replace('"by_customer"', '"renamed"'))
+    assert "new columns: again" in wider.command("backfill", "--swap", "--yes").stdout
+    assert wider.rows("totals") == [row | {"again": row["orders"]} for row in shop.oracle()]
+
+
 def test_a_worker_follows_the_swap_from_the_exact_cut_when_its_file_has_the_new_code(shop):
     buggy, fixed = shop.code(FEE=5), shop.code()
     shop.publish(buggy, 200)
