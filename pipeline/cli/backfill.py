@@ -74,6 +74,8 @@ def _show(job: "Backfill", samples: int) -> None:
                 print(f"  {label} columns: {', '.join(columns)}")
         for before, after in found.samples:
             print_change(before, after)
+    for node in (each.node for each in job.site.plan.projections.values() if each.node.history_of):
+        print(f"A swap replaces table {node.table} with a history that begins at this backfill.")
     count, letters = job.dead_letters(samples)
     if count:
         print(f"Left out of generation {job.site.plan.generation}: {count:,} dead letters.")

@@ -244,6 +244,7 @@ class Backfill:
                 _wait(lambda: not self._cluster.members(old.group) or not self._lead(old), DRAIN_SECONDS)
                 self._change(partial(_begin_swap, new.generation))
             self._await_workers(old, new)
+            self._check_still_swapping()
             if lead := self._lead(old):
                 _log.warning(
                     "Generation %d never read the last %d offsets of input. They are in the tables, but any "
@@ -253,10 +254,18 @@ class Backfill:
             swaps = [(sink, [self._swap_of(each) for each in projections]) for sink, projections in found]
             ours = self._positions(new)
             self._finish({at: max(n, ours[at]) for at, n in self._positions(old).items()}, report)
+            self._check_still_swapping()
             for sink, tables in swaps:
                 sink.swap(tables)
         stored = read_plan(self._cluster, old)
         self._change(partial(_end_swap, new.generation, code_of(stored.outline) if stored else None))
+
+    def _check_still_swapping(self) -> None:
+        """Another process may have called the swap off, or finished it, while this one waited."""
+        self.generations = read_generations(self._cluster, self._plan)
+        number = self.site.plan.generation
+        if not self.generations.swapping or self._candidate.number != number:
+            raise ReplayError(f"Generation {number} has been swapped in or dropped meanwhile.")
 
     def _await_workers(self, *plans: Plan) -> None:
         groups = [group for plan in plans for group in groups_of(self._cluster, plan)]

@@ -9,8 +9,10 @@ from pathlib import Path
 import psycopg
 import pytest
 from confluent_kafka.admin import NewPartitions
+from msgspec.structs import replace
 
-from pipeline.runtime.generations import read_generations
+from pipeline.replay.backfill import Backfill
+from pipeline.runtime.generations import ReplayError, change_generations, read_generations
 from tests.replay.ledger import Order
 from tests.servers.waiting import wait_for
 
@@ -146,14 +148,15 @@ def test_a_keyed_source_that_has_gained_partitions_is_refused_until_its_rows_are
     assert code.rows("totals") == shop.oracle()
 
 
-def test_rows_on_which_the_new_code_fails_are_shown_before_the_swap(shop):
-    broken = shop.code(FEE="five")
+def test_dead_letters_and_the_end_of_a_history_are_told_before_the_swap(shop):
+    broken = shop.code(FEE="five", HISTORY=True)
     with broken.publisher() as publisher:
         for id in range(3):
             publisher.upsert("orders", Order(id=id, customer="c", amount=1, at=datetime.now(UTC)))
     said = broken.command("backfill", "--samples", "2").stdout
     assert "3 dead letters" in said
     assert said.count("TypeError") == 2
+    assert "A swap replaces table totals_history" in said
 
 
 def test_new_columns_in_a_published_aggregate_are_refused_at_once_with_advice_that_works(shop):
@@ -183,6 +186,24 @@ def test_a_worker_follows_the_swap_from_the_exact_cut_when_its_file_has_the_new_
     shop.publish(fixed, 50)
     live.wait_for(lambda: fixed.rows("totals") == shop.oracle())
     assert f"Stages of {fixed.plan.name}-g2" in fixed.command("plan").stdout
+
+
+def test_a_swap_that_is_called_off_while_it_runs_leaves_the_tables_alone(shop, monkeypatch):
+    live, unwanted = shop.code(), shop.code(FEE=5)
+    shop.publish(live, 20)
+    live.catch_up()
+    unwanted.command("backfill")
+    job = Backfill(unwanted.plan, unwanted.settings)
+    job.begin()
+
+    def call_off(*_):
+        """As far as --drop gets while the swap's own worker is still in its group."""
+        change_generations(live.cluster, live.plan, lambda now: replace(now, candidate=None))
+
+    monkeypatch.setattr(job, "_finish", call_off)
+    with pytest.raises(ReplayError, match="dropped"):
+        job.swap(lambda *_: None)
+    assert live.rows("totals") == shop.oracle()
 
 
 @pytest.mark.soak
