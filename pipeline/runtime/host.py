@@ -7,6 +7,9 @@ engine's own thread, so the event loop stays free for signals and health checks.
 import asyncio
 import logging
 import signal
+import sys
+import threading
+import traceback
 from collections.abc import AsyncIterable, Awaitable, Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -23,6 +26,7 @@ from pipeline.errors import StopTimedOut
 from pipeline.runtime.engine import Engine
 
 STOP_SECONDS = 20.0
+STUCK_SECONDS = 60.0
 _log = logging.getLogger(__name__)
 _FAUST_LOG = logging.getLogger("faust")
 
@@ -75,8 +79,19 @@ class _Feeder(mode.Service):
         for name, channel in self._channels.items():
             app.agent(channel, name=f"{engine.name}.{name}")(self._agent_function())
 
-    def _call(self, function: Callable[..., Any], *args: Any) -> Awaitable[Any]:
-        return asyncio.get_running_loop().run_in_executor(self._thread, function, *args)
+    async def _call(self, function: Callable[..., Any], *args: Any) -> Any:
+        loop = asyncio.get_running_loop()
+        alarm = loop.call_later(STUCK_SECONDS, self._say_stuck)
+        try:
+            return await loop.run_in_executor(self._thread, function, *args)
+        finally:
+            alarm.cancel()
+
+    def _say_stuck(self) -> None:
+        """A call that never returns would otherwise leave no trace: the worker lives, and does nothing."""
+        [thread] = (each for each in threading.enumerate() if each.name == f"{self._engine.name}_0")
+        stack = "".join(traceback.format_stack(sys._current_frames()[thread.ident or 0])[5:])
+        _log.warning("%s has been in one call for %.0f s:\n%s", self._engine.name, STUCK_SECONDS, stack)
 
     def _agent_function(self) -> Callable[[Any], Awaitable[None]]:
         async def agent(jobs: AsyncIterable[_Job]) -> None:

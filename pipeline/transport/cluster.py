@@ -81,13 +81,16 @@ class Cluster:
         self.settings = settings
         self._patience = 3 * settings.connect_timeout
         self._watch = ConnectionWatch(settings)
-        self._admin = open_client(AdminClient, admin_config(settings) | {"error_cb": self._watch.note})
+        self._admin = self._open_admin()
         self._any_topic = f"{settings.prefix}pipeline.schemas"  # to ask about, whether it exists or not
         self._reached = False
         self._lock = threading.Lock()
         self._producer: Producer | None = None
         self._observing = threading.Lock()
         self._observers: dict[str, Consumer] = {}  # by the group that each reads of, and never joins
+
+    def _open_admin(self) -> AdminClient:
+        return open_client(AdminClient, admin_config(self.settings) | {"error_cb": self._watch.note})
 
     def check(self) -> None:
         """Returns once a broker has answered, or says in one line why none does."""
@@ -373,7 +376,13 @@ class Cluster:
     def _result(self, answer: "Future[Any]", unless: int | None = None) -> Any:
         """The answer, or None if it is the error `unless`."""
         try:
-            return answer.result()
+            return answer.result(self.settings.connect_timeout + 2)
+        except TimeoutError:
+            # When a broker dies under a request, the client can lose it, timeout and all. Closing such a
+            # client could hang too, so a thread that never ends keeps it from being freed.
+            lost, self._admin = self._admin, self._open_admin()
+            threading.Thread(target=lambda _: threading.Event().wait(), args=[lost], daemon=True).start()
+            raise KafkaException(KafkaError(KafkaError._TIMED_OUT, "the request was lost")) from None
         except KafkaException as failure:
             if failure.args[0].code() == unless:
                 return None

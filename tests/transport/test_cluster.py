@@ -1,5 +1,5 @@
 import socket
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -154,3 +154,10 @@ def test_committed_positions_come_with_their_metadata(cluster, topic):
     consumer.close()
     assert cluster.committed(topic, [*both, (f"{topic}-missing", 0)]) == {(topic, 1): (7, "clock")}
     assert cluster.committed(topic, both[:1]) == cluster.committed(topic, []) == {}
+
+
+def test_a_request_that_the_client_loses_is_made_again(kafka, prefix):
+    cluster = Cluster(Settings(brokers=kafka, connect_timeout=3))
+    cluster.ensure([TopicSpec(topic := f"{prefix}t", 1)])
+    cluster._admin.describe_topics = lambda *_, **__: {topic: Future()}
+    assert cluster.describe([topic])[topic].partitions == 1
