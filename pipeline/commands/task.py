@@ -1,0 +1,93 @@
+"""The second kind of task: one executor on one partition. The worker and the driver both run these."""
+
+from functools import partial
+
+from msgspec.structs import replace
+
+from pipeline.changelog.tables import INPUT
+from pipeline.commands.attempts import Runner
+from pipeline.commands.dispatch import Dispatch, Started
+from pipeline.commands.endings import Endings
+from pipeline.commands.reading import Reading
+from pipeline.errors import PipelineError
+from pipeline.notify.subscriber import Subscription
+from pipeline.operators.context import PartitionHalted
+from pipeline.operators.letters import describe
+from pipeline.operators.topics import OutputTopic
+from pipeline.plan.planner import ExecutorStage
+from pipeline.runtime.task import Commit, Entry, Task
+from pipeline.runtime.wiring import Deployment, Wired
+from pipeline.state.store import Checkpoint, Store
+
+
+class ExecutorTask(Task):
+    """`incarnation` identifies the topic, since this state outlives any one version of the topology."""
+
+    def __init__(
+        self,
+        deployment: Deployment,
+        stage: ExecutorStage,
+        partition: int,
+        store: Store,
+        now: int,
+        runner: Runner,
+        started: Started,
+        *,
+        start: int = 0,
+        halt: PartitionHalted | None = None,
+        incarnation: bytes = b"-",
+    ) -> None:
+        self._executor, self._runner, self._started = stage, runner, started
+        super().__init__(deployment, stage, partition, store, now, start=start, halt=halt)
+        if (known := store.get(INPUT)) != incarnation:
+            store.put(INPUT, incarnation)
+            if known is not None:
+                self.position = start
+
+    def _wire(self, deployment: Deployment) -> tuple[Entry, dict[str, Wired]]:
+        node, name, outcomes = self._executor.node, self._executor.outcomes, None
+        if name is not None:
+            source = deployment.plan.topology.name
+            outcomes = OutputTopic(name, deployment.partitions[name], 0, source)
+        reading, endings = Reading(node, deployment.schemas), Endings(node.name, self._context, outcomes)
+        self.dispatch = Dispatch(node, self._context, reading, endings, self._runner, self._started)
+        return self.dispatch, {node.name: Wired(self.dispatch, [], node.shape.type)}
+
+    @property
+    def busy(self) -> bool:
+        return self.dispatch.has_claims
+
+    def pump(self, now: int, *, starting: bool = True) -> None:
+        self._context.now = now
+        self.dispatch.pump(starting=starting)
+
+    def prepare(self, now: int) -> Commit | None:
+        """The group's offset is that of the oldest command with no outcome, so lag means what it should."""
+        commit = super().prepare(now)
+        if commit is not None:
+            if (oldest := self.dispatch.oldest) is not None:
+                commit.position = min(commit.position, oldest)
+            commit.status = replace(commit.status, busy=bool(self.dispatch.redriven))
+        return commit
+
+    def committed(self, checkpoint: Checkpoint) -> None:
+        super().committed(checkpoint)
+        self.dispatch.committed()
+
+
+def start_subscriber(stage: ExecutorStage, source: str, runner: Runner) -> None:
+    if (subscriber := stage.node.subscriber) is not None:
+        subscription = Subscription(stage.name.partition(".")[2], source, stage.node.topic)
+        try:
+            runner.call(partial(subscriber.start, subscription), _timeout(stage))
+        except Exception as error:
+            raise PipelineError(f"Subscriber {subscription.name} could not start: {describe(error)}") from error
+
+
+def close_subscriber(stage: ExecutorStage, runner: Runner, most: int) -> None:
+    if (subscriber := stage.node.subscriber) is not None:
+        runner.call(subscriber.close, min(most, _timeout(stage)))
+
+
+def _timeout(stage: ExecutorStage) -> int:
+    return next(iter(stage.node.handlers.values())).rules.timeout

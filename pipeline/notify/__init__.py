@@ -1,0 +1,1 @@
+"""Events that a service tells others about, and the subscribers that hear them."""
