@@ -5,9 +5,13 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from pipeline.changelog.merge import Append, Changelog, Ledger, Snapshot, Upsert
+    from pipeline.commands.handling import CommandContext, CommandRejected
     from pipeline.errors import BrokerError, DefinitionError, PipelineError, RowError, SettingsError
     from pipeline.formats.avsc import record_from_avsc
     from pipeline.formats.choices import ConfluentAvro, Debezium, Json
+    from pipeline.notify.kafka import KafkaSubscriber
+    from pipeline.notify.notifier import Notifier
+    from pipeline.notify.wrapper import notifying
     from pipeline.operators.aggregates import (
         Avg,
         Count,
@@ -22,6 +26,7 @@ if TYPE_CHECKING:
     from pipeline.operators.context import PartitionHalted
     from pipeline.operators.custom import SumsAggregate, ValuesAggregate
     from pipeline.operators.letters import DeadLetter, Late
+    from pipeline.operators.outcomes import CommandOutcome
     from pipeline.operators.windows import Calendar, Hopping, Session, Tumbling
     from pipeline.plan.outline import PlanChanged
     from pipeline.plan.stream import Stream
@@ -29,19 +34,26 @@ if TYPE_CHECKING:
     from pipeline.publish.async_publisher import AsyncPublisher
     from pipeline.publish.errors import PublishError
     from pipeline.publish.publisher import Publisher
+    from pipeline.records.events import Event, Subscriber, Subscription
+    from pipeline.records.iglu import iglu_uri
     from pipeline.records.migrations import migration
     from pipeline.records.types import Precision, record
 
 # Names are loaded on first use, so that a service which only publishes does not import the engine.
 _HOMES = {
     "changelog.merge": "Append Changelog Ledger Snapshot Upsert",
+    "commands.handling": "CommandContext CommandRejected",
     "errors": "BrokerError DefinitionError PipelineError RowError SettingsError",
     "formats.avsc": "record_from_avsc",
     "formats.choices": "ConfluentAvro Debezium Json",
+    "notify.kafka": "KafkaSubscriber",
+    "notify.notifier": "Notifier",
+    "notify.wrapper": "notifying",
     "operators.aggregates": "Avg Count CountDistinct First Last Max Min Percentile Sum",
     "operators.context": "PartitionHalted",
     "operators.custom": "SumsAggregate ValuesAggregate",
     "operators.letters": "DeadLetter Late",
+    "operators.outcomes": "CommandOutcome",
     "operators.windows": "Calendar Hopping Session Tumbling",
     "plan.outline": "PlanChanged",
     "plan.stream": "Stream",
@@ -49,17 +61,20 @@ _HOMES = {
     "publish.async_publisher": "AsyncPublisher",
     "publish.errors": "PublishError",
     "publish.publisher": "Publisher",
+    "records.events": "Event Subscriber Subscription",
+    "records.iglu": "iglu_uri",
     "records.migrations": "migration",
     "records.types": "Precision record",
 }
 
 __all__ = [
-    "Append", "AsyncPublisher", "Avg", "BrokerError", "Calendar", "Changelog", "ConfluentAvro", "Count",
-    "CountDistinct", "DeadLetter", "Debezium", "DefinitionError", "First", "Hopping", "Json", "Last", "Late",
-    "Ledger", "Max", "Min", "PartitionHalted", "Percentile", "PipelineError", "PlanChanged", "Precision",
-    "PublishError", "Publisher", "RowError", "Session", "SettingsError", "Snapshot", "Stream", "Sum",
-    "SumsAggregate", "Topology", "Tumbling", "Upsert", "ValuesAggregate", "migration", "record",
-    "record_from_avsc",
+    "Append", "AsyncPublisher", "Avg", "BrokerError", "Calendar", "Changelog", "CommandContext",
+    "CommandOutcome", "CommandRejected", "ConfluentAvro", "Count", "CountDistinct", "DeadLetter", "Debezium",
+    "DefinitionError", "Event", "First", "Hopping", "Json", "KafkaSubscriber", "Last", "Late", "Ledger",
+    "Max", "Min", "Notifier", "PartitionHalted", "Percentile", "PipelineError", "PlanChanged", "Precision",
+    "PublishError", "Publisher", "RowError", "Session", "SettingsError", "Snapshot", "Stream", "Subscriber",
+    "Subscription", "Sum", "SumsAggregate", "Topology", "Tumbling", "Upsert", "ValuesAggregate", "iglu_uri",
+    "migration", "notifying", "record", "record_from_avsc",
 ]  # fmt: skip
 
 

@@ -20,6 +20,24 @@ class Tally(Enum):
     RESTORED_RECORDS = "Changelog records read to restore local state"
     PROJECTED_ROWS = "Rows written to or deleted from a sink"
     RECOVERIES = "Times that staged work was dropped and taken up again from the last commit"
+    COMMANDS_SENT = "Commands sent by `to_commands`"
+    COMMANDS_TOO_OLD = "Rows that `to_commands` skipped for being older than `max_age`"
+    COMMANDS_SUCCEEDED = "Commands, or a subscriber's events, whose handler returned"
+    COMMANDS_FAILED = "Commands, or a subscriber's events, that became dead letters"
+    COMMANDS_EXPIRED = "Commands whose ttl ran out before an attempt"
+    COMMANDS_DUPLICATE = "Commands, or a subscriber's events, not run because their id had been"
+    COMMANDS_UNKNOWN = "At-most-once commands that may or may not have run"
+    RETRIES = "Failed attempts of a handler or a subscriber that will be made again"
+
+
+class Notice(Enum):
+    """A notifier's counters, by subscriber."""
+
+    DELIVERED = "Events that the subscriber took without raising"
+    FILTERED = "Events that its `accepts` declined"
+    FAILED = "Events lost because every attempt raised"
+    DROPPED = "Events lost because its queue was full, or the time to close ran out"
+    RETRIED = "Attempts after the first"
 
 
 class Level(Enum):
@@ -27,6 +45,7 @@ class Level(Enum):
 
     RESTORE_REMAINING = "Changelog offsets still to be read before the task can run"
     HALTED = "1 while the partition is halted"
+    COMMANDS_QUEUED = "Commands or events that have been read, and have no outcome yet"
     WATERMARK_SECONDS = "The task's watermark, in seconds since 1970"
     HORIZON_SECONDS = "The task's horizon, in seconds since 1970"
 

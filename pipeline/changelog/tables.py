@@ -25,6 +25,14 @@ WINNERS = b"\x40"  # output, key -> the row shown
 RIVALS = b"\x41"  # output, key, row digest -> weight, row
 COPIES = b"\x42"  # row digest -> weight, row
 
+COMMANDED = b"\x60"  # digest of the `once_per` fields -> a mark
+QUEUE = b"\x61"  # serial number -> a command that has no outcome yet
+DONE = b"\x62"  # digest of type and id -> a mark
+DONE_IN_ORDER = b"\x63"  # serial number -> when it was remembered, and that digest
+DONE_RANGE = b"\x64"  # the first of those serial numbers, and the next
+SPENT = b"\x65"  # dead letter id -> a mark, if its at-most-once command has had its attempt
+INPUT = b"\x66"  # the id of the topic that an executor's position belongs to
+
 BEGINNING = -(1 << 63)
 END = (1 << 63) - 1
 

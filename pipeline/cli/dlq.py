@@ -116,7 +116,11 @@ def redrive(
         each for each in named or before.values() if each.status == "open" and step in (None, each.step)
     ]
     projections = {projection.topic: projection for projection in box.plan.projections.values()}
-    of_tasks = [each for each in chosen if each.kind != "sink" and each.stage in box.plan.stages]
+    of_tasks = [
+        each
+        for each in chosen
+        if each.kind != "sink" and each.stage in (*box.plan.stages, *box.plan.executors)
+    ]
     of_sinks = [each for each in chosen if each.kind == "sink" and each.topic in projections]
     for id in {each.id for each in chosen} - {each.id for each in (*of_tasks, *of_sinks)}:
         orphaned: dict[str, Any] = {"status": "refused", "note": "Its step is no longer in the topology."}

@@ -21,6 +21,9 @@ def _describe(plan: Plan, settings: Settings) -> dict[str, Any]:
     from pipeline.runtime.topics import Need, needs
     from pipeline.transport.schemas import schemas_topic
 
+    def _role(need: Need) -> str:
+        return "source" if need.external else "" if need.read_back else need.role
+
     schemas = schemas_topic(settings)
     return {
         "name": plan.name,
@@ -32,6 +35,10 @@ def _describe(plan: Plan, settings: Settings) -> dict[str, Any]:
                 "feeds": list(dict.fromkeys(target.name for target, _ in stage.feeds)),
             }
             for stage in plan.stages.values()
+        ]
+        + [
+            {"name": stage.name, "reads": stage.topic, "steps": list(stage.node.handlers), "feeds": []}
+            for stage in plan.executors.values()
         ],
         "topics": [
             {
@@ -40,12 +47,12 @@ def _describe(plan: Plan, settings: Settings) -> dict[str, Any]:
                 "external": need.external,
                 "partitions": need.partitions,
                 "config": need.config,
-                "access": _ACCESS.get(need.role, ["read", "write"]),
+                "access": _ACCESS.get(_role(need), ["read", "write"]),
             }
             for need in (*needs(plan), Need(schemas.name, "schemas", schemas.config, 1))
         ],
         "groups": [
-            plan.group,
+            *plan.task_groups,
             *(p.group for p in plan.projections.values()),
             *map(plan.archive_group, plan.archives),
             f"{settings.prefix}pipeline.reader",

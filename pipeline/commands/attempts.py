@@ -190,11 +190,13 @@ class Runner:
         try:
             result = attempt.call()
         except BaseException as error:  # a handler's sys.exit() is a failure like any other
-            return self._end(attempt, "raised", error)
-        if not inspect.isawaitable(result):
-            return self._end(attempt, "succeeded")
+            self._end(attempt, "raised", error)
+            return
         with self._lock:
-            attempt.future = self._on_loop(self._finish(attempt, lambda: result))
+            if inspect.isawaitable(result) and attempt.state == "running":
+                attempt.future = self._on_loop(self._finish(attempt, lambda: result))
+            else:
+                self._end(attempt, "succeeded")
 
     async def _run_async(self, attempt: Attempt) -> None:
         if self._begin(attempt):

@@ -31,12 +31,12 @@ from pipeline.commands.reading import Reading, envelope_of
 from pipeline.durations import duration_text, from_micros
 from pipeline.errors import BrokerError
 from pipeline.metrics import Tally
-from pipeline.notify.subscriber import Event
-from pipeline.operators.context import Context, PartitionHalted, Progress
+from pipeline.operators.context import Context, Origin, PartitionHalted, Progress
 from pipeline.operators.letters import DeadLetter, describe
 from pipeline.operators.outcomes import Ending
-from pipeline.operators.step import Step
+from pipeline.operators.step import Head
 from pipeline.plan.handlers import ExecutorNode, Handler
+from pipeline.records.events import Event
 from pipeline.records.rows import RowCodec
 from pipeline.records.scalars import MAX_MICROS
 from pipeline.records.wire import Command, DecodeError, NewerVersion, SchemaConflict
@@ -45,8 +45,8 @@ MOST_QUEUED = 10_000
 MOST_QUEUED_BYTES = 64 << 20
 _ONCE = "An at-most-once command whose handler has been called is never run again. Send it under a new id."
 
-Started = dict[tuple[int, int], Attempt]
-"""By offset and number, the attempts whose results are not committed yet."""
+Started = dict[tuple[int, bytes, int], Attempt]
+"""By offset, id and number, the attempts whose results are not committed yet."""
 
 
 @dataclass(eq=False, slots=True)
@@ -65,8 +65,8 @@ class _Job:
         return None if ttl is None else min(self.command.envelope.system_time + ttl, MAX_MICROS)
 
 
-class Dispatch(Step):
-    """`started` outlives the task. After a failed commit the next task adopts those attempts, not repeats them."""
+class Dispatch(Head):
+    """`started` outlives the task. After a failed commit, the next task adopts those attempts."""
 
     def __init__(
         self,
@@ -87,16 +87,16 @@ class Dispatch(Step):
         self._due: list[tuple[int, int]] = []  # a heap of the lanes' heads that are not in the runner
         self._news: deque[tuple[_Job, Attempt]] = deque()
         self._claims: list[Attempt] = []
-        self._ended: list[tuple[int, int]] = []
+        self._ended: list[tuple[int, bytes, int]] = []
         self._bytes = self._serial = self.redriven = 0
         for key, value in context.store.scan_prefix(QUEUE):
             self._serial = int.from_bytes(key[1:])
             if not self._admit(msgspec.msgpack.decode(value, type=Entry), restored=True):
                 context.store.put(key, None)
         tried = {job.entry.offset: job.entry.attempts for job in self._jobs.values()}
-        for offset, number in list(started):
+        for offset, id, number in list(started):
             if offset < context.position and number <= tried.get(offset, number):
-                del started[offset, number]  # the commit that seemed to fail went through
+                del started[offset, id, number]  # the commit that seemed to fail went through
 
     @property
     def queued(self) -> int:
@@ -143,7 +143,7 @@ class Dispatch(Step):
             raise
         except Exception as error:  # a type's own __post_init__ may raise anything
             if isinstance(error, NewerVersion | SchemaConflict) and not (restored or entry.redriven):
-                origin = self.context.origin(-1)._replace(offset=entry.offset)
+                origin = Origin(self.context.topic, self.context.partition, entry.offset)
                 raise PartitionHalted(origin, str(error)) from None
             ending: Ending = "unknown" if entry.claimed else "failed"
             self._endings.write(entry, envelope_of(entry.value), None, ending, describe(error))
@@ -181,7 +181,7 @@ class Dispatch(Step):
 
     def _start(self, job: _Job) -> None:
         entry, command = job.entry, job.command
-        slot = entry.offset, entry.attempts + 1
+        slot = entry.offset, job.id, entry.attempts + 1
 
         def tell(attempt: Attempt) -> None:
             self._news.append((job, attempt))
@@ -205,7 +205,9 @@ class Dispatch(Step):
     def _context_for(self, job: _Job) -> Any:
         envelope, expires_at = job.command.envelope, job.expires_at
         if self._node.subscriber is not None:
-            return Event(job.command.command, envelope.id, envelope.source, envelope.tags, envelope.system_time)
+            return Event(
+                job.command.command, envelope.id, envelope.source, envelope.tags, envelope.system_time
+            )
         return CommandContext(
             id=envelope.id,
             attempt=job.entry.attempts + 1,
@@ -219,16 +221,16 @@ class Dispatch(Step):
     def _hear(self, job: _Job, attempt: Attempt, starting: bool) -> None:
         entry, rules, now = job.entry, attempt.rules, self.context.now
         if job.attempt is not attempt or attempt.state == "cancelled":
-            return
+            return None
         if attempt.state == "placed":
             if starting:
                 entry.claimed = True
                 self._memory.add(job.id, now)
                 self._save(job)
                 self._claims.append(attempt)
-            return
+            return None
         job.attempt = None
-        self._ended.append((entry.offset, entry.attempts + 1))
+        self._ended.append((entry.offset, job.id, entry.attempts + 1))
         if attempt.state == "expired":
             return self._finish(job, "expired", entry.error)
         entry.attempts += 1
@@ -243,7 +245,9 @@ class Dispatch(Step):
             return self._finish(job, "unknown" if attempt.error is None else "failed", entry.error)
         if entry.attempts > rules.retries or isinstance(attempt.error, CommandRejected):
             return self._finish(job, "failed", entry.error)
-        entry.due = now + pause_after(entry.attempts, rules.backoff, rules.max_backoff, job.command.envelope.id)
+        entry.due = now + pause_after(
+            entry.attempts, rules.backoff, rules.max_backoff, job.command.envelope.id
+        )
         if job.expires_at is not None:
             entry.due = min(entry.due, job.expires_at + 1)
         self.context.count(Tally.RETRIES, self.name)

@@ -53,17 +53,26 @@ class Endings:
 
     def __init__(self, step: str, context: Context, outcomes: OutputTopic | None) -> None:
         self._step, self._context, self._outcomes = step, context, outcomes
-        self._encoder = ChangeEncoder(record_type(CommandOutcome), source=outcomes.source if outcomes else "")
+        source, frame = (
+            (outcomes.source, outcomes.frames.get(f"{outcomes.name}-value")) if outcomes else ("", None)
+        )
+        self._encoder = ChangeEncoder(record_type(CommandOutcome), source=source, frame=frame)
         self._warned: dict[str, float] = {}
 
-    def write(self, entry: Entry, envelope: Envelope, payload: Any, ending: Ending, error: str | None) -> None:
+    def write(
+        self, entry: Entry, envelope: Envelope, payload: Any, ending: Ending, error: str | None
+    ) -> None:
         context = self._context
-        origin: dict[str, Any] = {"topic": context.topic, "partition": context.partition, "offset": entry.offset}
+        origin: dict[str, Any] = {
+            "topic": context.topic,
+            "partition": context.partition,
+            "offset": entry.offset,
+        }
         context.count(_TALLIES[ending], self._step)
         if ending == "failed":
             context.count(Tally.DEAD_LETTERS, self._step)
             row = None if payload is None else row_json(payload)
-            content = {"kind": "record", "key": entry.key, "value": entry.value, "row": row}
+            content: dict[str, Any] = {"kind": "record", "key": entry.key, "value": entry.value, "row": row}
             context.mailbox.post(step=self._step, error=error, **origin, **content)
             if entry.claimed:
                 context.store.put(SPENT + context.mailbox.letters[-1].id.encode(), b"\1")

@@ -52,7 +52,7 @@ class _Holding(Holding):
             wall_clock(),
             self._runner,
             self._started,
-            start=site.stored.starts[stage.changelog][self.number],
+            start=site.stored.executor_starts[stage.name][self.number],
             halt=self.halt,
             incarnation=site.stored.topics[stage.topic].id.encode(),
         )
@@ -80,7 +80,7 @@ class Executor(Processor):
         self._measured_at = 0.0
         start_subscriber(stage, site.plan.topology.name, self._runner)
         slot = Slot(site.settings.state_dir / site.plan.name / stage.name)
-        super().__init__(site, slot, metrics, stage)
+        super().__init__(site, slot, metrics, executor=stage)
 
     def _hold(self, stage: Stage, number: int) -> Holding:
         return _Holding(
@@ -137,3 +137,4 @@ class Executor(Processor):
         except Exception:
             _log.exception("%s could not close.", self.name)
         self._runner.close()
+        self._slot.release()

@@ -83,4 +83,6 @@ def read_sauna(value: bytes, handlers: Iterable[Handler]) -> Command:
     rules = peers.envelope.data.execution
     delivery: Delivery = "at_most_once" if rules.semantics == "AT_MOST_ONCE" else "at_least_once"
     ttl = None if rules.time_to_live is None else rules.time_to_live * 1_000
-    return Command(msgspec.structs.replace(envelope, type=kind.name, version=kind.version), delivery, ttl, payload)
+    return Command(
+        msgspec.structs.replace(envelope, type=kind.name, version=kind.version), delivery, ttl, payload
+    )

@@ -1,5 +1,6 @@
 """The second kind of task: one executor on one partition. The worker and the driver both run these."""
 
+import logging
 from functools import partial
 
 from msgspec.structs import replace
@@ -10,14 +11,17 @@ from pipeline.commands.dispatch import Dispatch, Started
 from pipeline.commands.endings import Endings
 from pipeline.commands.reading import Reading
 from pipeline.errors import PipelineError
-from pipeline.notify.subscriber import Subscription
 from pipeline.operators.context import PartitionHalted
 from pipeline.operators.letters import describe
+from pipeline.operators.step import Head, Step
 from pipeline.operators.topics import OutputTopic
 from pipeline.plan.planner import ExecutorStage
-from pipeline.runtime.task import Commit, Entry, Task
+from pipeline.records.events import Subscription
+from pipeline.runtime.task import Commit, Task
 from pipeline.runtime.wiring import Deployment, Wired
 from pipeline.state.store import Checkpoint, Store
+
+_log = logging.getLogger(__name__)
 
 
 class ExecutorTask(Task):
@@ -43,19 +47,32 @@ class ExecutorTask(Task):
             store.put(INPUT, incarnation)
             if known is not None:
                 self.position = start
+        if self.position < start:  # the topology was rebuilt, which is the way out of a halt for lost input
+            if known == incarnation:
+                _log.warning(
+                    "Offsets %d to %d of %s[%d] were deleted unread, and will never be run.",
+                    *(self.position, start - 1, stage.topic, partition),
+                )
+            self.position = start
 
-    def _wire(self, deployment: Deployment) -> tuple[Entry, dict[str, Wired]]:
+    def _wire(self, deployment: Deployment) -> tuple[Head, dict[str, Wired], Step]:
         node, name, outcomes = self._executor.node, self._executor.outcomes, None
         if name is not None:
             source = deployment.plan.topology.name
-            outcomes = OutputTopic(name, deployment.partitions[name], 0, source)
+            outcomes = OutputTopic(name, deployment.partitions[name], 0, source, frames=deployment.frames)
         reading, endings = Reading(node, deployment.schemas), Endings(node.name, self._context, outcomes)
         self.dispatch = Dispatch(node, self._context, reading, endings, self._runner, self._started)
-        return self.dispatch, {node.name: Wired(self.dispatch, [], node.shape.type)}
+        steps = {node.name: Wired(self.dispatch, [], node.shape.type)}
+        # Queued commands are kept as they were sent, and migrated when read, so there is nothing to renew.
+        return self.dispatch, steps, Step("/renewal", self._context)
 
     @property
     def busy(self) -> bool:
         return self.dispatch.has_claims
+
+    @property
+    def receptive(self) -> bool:
+        return not self.halted and self.dispatch.load < 1
 
     def pump(self, now: int, *, starting: bool = True) -> None:
         self._context.now = now
@@ -81,7 +98,9 @@ def start_subscriber(stage: ExecutorStage, source: str, runner: Runner) -> None:
         try:
             runner.call(partial(subscriber.start, subscription), _timeout(stage))
         except Exception as error:
-            raise PipelineError(f"Subscriber {subscription.name} could not start: {describe(error)}") from error
+            raise PipelineError(
+                f"Subscriber {subscription.name} could not start: {describe(error)}"
+            ) from error
 
 
 def close_subscriber(stage: ExecutorStage, runner: Runner, most: int) -> None:

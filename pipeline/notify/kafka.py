@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 
 from pipeline.errors import DefinitionError
-from pipeline.notify.subscriber import Event, Subscriber, Subscription
 from pipeline.publish.publisher import Publisher
+from pipeline.records.events import Event, Subscriber, Subscription
 from pipeline.settings import Settings
 
 

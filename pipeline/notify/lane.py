@@ -1,4 +1,4 @@
-"""One subscriber's bounded queue, and the thread that empties it. Lanes share nothing, so none harms another."""
+"""One subscriber's bounded queue, and the thread that empties it. Lanes share nothing."""
 
 import asyncio
 import inspect
@@ -13,7 +13,7 @@ from queue import SimpleQueue
 from pipeline.backoff import pause_after
 from pipeline.durations import SECOND
 from pipeline.metrics import Notice
-from pipeline.notify.subscriber import Event, Subscriber, Subscription
+from pipeline.records.events import Event, Subscriber, Subscription
 
 _WARN_EVERY = 60.0
 _log = logging.getLogger("pipeline.notify")

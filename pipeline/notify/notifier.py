@@ -16,9 +16,9 @@ from pipeline.durations import SECOND, Duration, duration_micros
 from pipeline.errors import DefinitionError
 from pipeline.metrics import Notice
 from pipeline.notify.lane import Lane, Policy
-from pipeline.notify.subscriber import Event, Subscriber, Subscription, wanted_types
 from pipeline.publish import lifetime
 from pipeline.records.envelope import new_id
+from pipeline.records.events import Event, Subscriber, Subscription, wanted_types
 
 ENTRY_POINTS = "pipeline.subscribers"
 _AT_EXIT = "2s"
@@ -141,14 +141,17 @@ class Notifier:
     def stats(self) -> dict[str, dict[str, int]]:
         """For each subscriber: queued, delivered, filtered, failed, dropped and retried."""
         return {
-            str(lane): {"queued": lane.queued} | {notice.name.lower(): lane.counts[notice] for notice in Notice}
+            str(lane): {"queued": lane.queued}
+            | {notice.name.lower(): lane.counts[notice] for notice in Notice}
             for lane in self._lanes
         }
 
     def collect(self) -> Iterator[Metric]:
         labels = ["subscriber"]
         for notice in Notice:
-            counter = CounterMetricFamily(f"pipeline_events_{notice.name.lower()}", notice.value, labels=labels)
+            counter = CounterMetricFamily(
+                f"pipeline_events_{notice.name.lower()}", notice.value, labels=labels
+            )
             for lane in self._lanes:
                 counter.add_metric([str(lane)], lane.counts[notice])
             yield counter

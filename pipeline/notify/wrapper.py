@@ -36,7 +36,7 @@ def notifying(
         methods[name] = _announcing(name, method, notifier, before.get(name), after.get(name))
     # Python looks for `with`, `[]`, `len` and the like on the class, so each store gets one of its own.
     for name in _PROTOCOLS:
-        if hasattr(type(store), name):
+        if name in dir(type(store)) and callable(getattr(store, name)):
             methods.setdefault(name, getattr(store, name))
 
     def forward(method: Describe) -> Describe:

@@ -9,7 +9,7 @@ from pipeline.changelog.tables import BEGINNING, END
 from pipeline.durations import SECOND
 from pipeline.operators.context import Context, PartitionHalted, Progress
 from pipeline.operators.shuffle import FORMAT, Parcel, Receiver
-from pipeline.operators.step import Step
+from pipeline.operators.step import Head
 from pipeline.records.rows import UnreadableRow
 
 _open = msgspec.msgpack.Decoder(Parcel).decode
@@ -29,7 +29,7 @@ class _Note(msgspec.Struct, array_like=True):
     horizon: int = BEGINNING
 
 
-class Inbox(Step):
+class Inbox(Head):
     def __init__(self, context: Context, head: Receiver, upstreams: Sequence[Upstream]) -> None:
         super().__init__("/inbox", context)
         self._head, self._upstreams = head, upstreams

@@ -26,7 +26,7 @@ from pipeline.metrics import Tally
 from pipeline.operators.clock import Timing, believed_latest, believed_times, log_times, running_max
 from pipeline.operators.context import Context, PartitionHalted, Progress
 from pipeline.operators.letters import DeadLetter, describe
-from pipeline.operators.step import Step
+from pipeline.operators.step import Head
 from pipeline.records.columns import longest
 from pipeline.records.keys import Placement
 from pipeline.records.rows import RowCodec
@@ -53,7 +53,7 @@ class _Note(msgspec.Struct, array_like=True):
     risky_before: int = BEGINNING
 
 
-class Intake(Step):
+class Intake(Head):
     def __init__(self, name: str, context: Context, reading: Reading, schemas: SchemaStore) -> None:
         super().__init__(name, context)
         self._reading = reading

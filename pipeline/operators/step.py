@@ -89,6 +89,14 @@ class Step:
             self.context.store.put(NOTES + self.name.encode(), encoded)
 
 
+class Head(Step):
+    """The step at which a task's records come in."""
+
+    def read(self) -> None:
+        """Take the context's messages."""
+        raise NotImplementedError
+
+
 def pack_checked(codec: RowCodec, rows: list[Any]) -> list[bytes]:
     """Pack rows, refusing any that does not fit its type or is too large to travel."""
     packed = codec.pack_many(rows)

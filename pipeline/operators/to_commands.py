@@ -5,8 +5,8 @@ place in the source. So a replay sends the same ids, and the executor knows them
 """
 
 from collections import Counter
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import msgspec
@@ -41,7 +41,8 @@ class Sending:
     max_age: int | None
     delivery: Delivery
     ttl: int | None
-    tags: Mapping[str, str]
+    types: dict[str, RecordType] = field(default_factory=dict)
+    """Those that the function has returned in this process."""
 
 
 class _Note(msgspec.Struct, array_like=True):
@@ -61,7 +62,7 @@ class ToCommands(Step):
         schemas: SchemaStore,
     ) -> None:
         super().__init__(name, context)
-        self._sending, self._topic, self._schemas, self._codec = sending, topic, schemas, RowCodec(type)
+        self._sending, self._topic, self._schemas, self._codec = sending, topic, schemas, context.codec(type)
         self._key = None if sending.once_per is None else Key.of(type, sending.once_per)
         self._writers: dict[RecordType, tuple[CommandEncoder, Placement]] = {}
         self._registered: set[RecordType] = set()
@@ -78,7 +79,9 @@ class ToCommands(Step):
                 # A row that comes and goes within one commit was never there to be seen.
                 consolidate(self._pending, packed, taken.weights)
                 continue
-            for row, data, weight, origin in zip(taken.rows, packed, taken.weights, taken.origins, strict=True):
+            for row, data, weight, origin in zip(
+                taken.rows, packed, taken.weights, taken.origins, strict=True
+            ):
                 for _ in range(weight):
                     self._command(row, self._identity(data, origin), origin)
 
@@ -137,7 +140,9 @@ class ToCommands(Step):
 
     def _encode(self, command: Any, identity: bytes, topic: OutputTopic) -> Outgoing:
         if not is_record(command.__class__):
-            raise RowError(f"A command is an instance of a class marked @record, not {type(command).__name__}.")
+            raise RowError(
+                f"A command is an instance of a class marked @record, not {type(command).__name__}."
+            )
         kind, sending = record_type(command.__class__), self._sending
         if kind not in self._writers:
             self._writers[kind] = CommandEncoder(kind, source=topic.source), Placement(kind)
@@ -149,7 +154,6 @@ class ToCommands(Step):
             ttl=sending.ttl,
             id=id,
             system_time=self.context.now,
-            tags=sending.tags,
         )
         [key] = keys = placement.keys([command])
         if (size := len(value) + len(key or b"")) > topic.max_bytes - _OVERHEAD:
@@ -171,3 +175,4 @@ class ToCommands(Step):
             except SchemaConflict as error:
                 raise PartitionHalted(self.context.origin(origin), str(error)) from None
             self._registered.add(kind)
+            self._sending.types[kind.name] = kind

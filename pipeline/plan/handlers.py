@@ -3,18 +3,19 @@
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pipeline.durations import Duration, duration_micros
 from pipeline.errors import DefinitionError
-from pipeline.plan.nodes import Node
+from pipeline.operators.outcomes import CommandOutcome
+from pipeline.plan.graph import check_name
+from pipeline.plan.nodes import Node, Order, Shape
+from pipeline.records.events import Event, Subscriber, wanted_types
 from pipeline.records.iglu import Iglu
-from pipeline.records.types import RecordType
-
-if TYPE_CHECKING:
-    from pipeline.notify.subscriber import Subscriber
+from pipeline.records.types import RecordType, record_type
 
 MOST_CONCURRENCY = 10_000
+_SHAPE = Shape(record_type(CommandOutcome), None, None, Order.SCATTERED, False, False)
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,15 +59,66 @@ class ExecutorNode(Node):
     topic: str
     external: bool
     handlers: dict[str, Handler] = field(default_factory=dict)
-    subscriber: "Subscriber | None" = None
+    subscriber: Subscriber | None = None
 
 
-def handler_of(function: Callable[..., Any], type: RecordType, rules: Rules, iglu: str | None) -> Handler:
+class Registry:
+    def __init__(self) -> None:
+        self.executors: dict[str, ExecutorNode] = {}
+        self.listeners: list[Subscriber] = []
+
+    def add_handler(
+        self,
+        topic: str,
+        external: bool,
+        type: RecordType,
+        function: Callable[..., Any],
+        rules: Rules,
+        iglu: str | None,
+    ) -> None:
+        handler, name = _handler(function, type, rules, iglu), f"commands.{topic}"
+        node = self.executors.setdefault(name, ExecutorNode(name, (), _SHAPE, topic, external))
+        if node.external != external:
+            raise DefinitionError(f"The handlers of {topic!r} disagree on whether it is `external`.")
+        if node.handlers.setdefault(type.name, handler) is not handler:
+            raise DefinitionError(f"{type.name} already has a handler on {topic!r}. A command has only one.")
+
+    def add_subscriber(
+        self, topic: str, external: bool, subscriber: Subscriber, name: str | None, rules: Rules
+    ) -> None:
+        if not (types := wanted_types(subscriber)):
+            raise DefinitionError(
+                f"Subscriber {subscriber.name} must list its `types`, since a topic's events can be read "
+                "only into known record classes."
+            )
+        name = "subscriber." + check_name(subscriber.name if name is None else name, "a subscriber")
+        if name in self.executors:
+            raise DefinitionError(f"There is already a {name}. Give each its own `name=`.")
+
+        def call(_: Any, event: Event) -> Any:
+            return subscriber.on_event(event) if subscriber.accepts(event) else None
+
+        is_async = inspect.iscoroutinefunction(subscriber.on_event)
+        handlers = {type.name: Handler(type, rules, call, is_async, Iglu.of(type)) for type in types}
+        self.executors[name] = ExecutorNode(name, (), _SHAPE, topic, external, handlers, subscriber)
+
+    def add_listener(self, subscriber: Subscriber) -> None:
+        wanted_types(subscriber)
+        self.listeners.append(subscriber)
+
+
+def _handler(function: Callable[..., Any], type: RecordType, rules: Rules, iglu: str | None) -> Handler:
     pattern = Iglu.of(type) if iglu is None else Iglu.parse(iglu)
     if pattern is None:
         raise DefinitionError(f'`iglu` is a URI such as "iglu:com.acme/send/jsonschema/1-*-*", not {iglu!r}.')
-    advice = f"The handler of {type.name} must be a plain or async function of (command) or (command, context)"
-    if not callable(function) or inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+    advice = (
+        f"The handler of {type.name} must be a plain or async function of (command) or (command, context)"
+    )
+    if (
+        not callable(function)
+        or inspect.isgeneratorfunction(function)
+        or inspect.isasyncgenfunction(function)
+    ):
         raise DefinitionError(f"{advice}, not {function!r}.")
     call = _adapt(function)
     if call is None:

@@ -12,6 +12,7 @@ from pipeline.operators.aggregates import Aggregate
 from pipeline.operators.clock import Timing
 from pipeline.operators.join import Joining
 from pipeline.operators.partials import EventTime, Grouping
+from pipeline.operators.to_commands import Sending
 from pipeline.records.types import RecordType
 
 if TYPE_CHECKING:
@@ -133,6 +134,14 @@ class TopicNode(OutputNode):
     topic: str
     compacted: bool
     format: Format | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class CommandsNode(OutputNode):
+    """Its key is the `once_per` fields."""
+
+    topic: str
+    sending: Sending
 
 
 def is_stateless(node: Node) -> bool:

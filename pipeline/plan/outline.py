@@ -141,7 +141,7 @@ def check_change(stored: Outline, plan: Plan) -> list[str]:
                 for fact in facts
                 if before.get(fact, facts[fact]) != facts[fact]
             ]
-        elif facts is not None:
+        elif facts is not None and not isinstance(node, nodes.CommandsNode):  # it retracts nothing
             old = [
                 h.name for input in node.inputs for h in nodes.heads_of(input) if h.name in stored.structure
             ]

@@ -8,9 +8,11 @@ after a union they run in several stages.
 from dataclasses import dataclass, field
 
 from pipeline.errors import DefinitionError, suggest
+from pipeline.plan.handlers import ExecutorNode
 from pipeline.plan.nodes import (
     AggregateNode,
     ArchiveNode,
+    CommandsNode,
     JoinNode,
     MergeNode,
     Node,
@@ -51,6 +53,19 @@ class Stage:
         return isinstance(self.head, ProjectionNode) and self.head.shape.key is None
 
 
+@dataclass(eq=False, kw_only=True)
+class ExecutorStage(Stage):
+    """Its names hold no version and no generation: what has been run must not run again after a rebuild."""
+
+    node: ExecutorNode
+    group: str
+    outcomes: str | None
+
+    @property
+    def is_source(self) -> bool:
+        return True
+
+
 @dataclass(frozen=True)
 class Projection:
     node: ProjectionNode
@@ -65,7 +80,7 @@ class Projection:
 
 
 def _regroups(node: Node) -> bool:
-    if isinstance(node, TopicNode | ArchiveNode) and node.shape.key is None:
+    if isinstance(node, TopicNode | ArchiveNode | CommandsNode) and node.shape.key is None:
         return False
     if isinstance(node, OutputNode):
         return node.shape.key is None or node.shape.order is Order.SCATTERED
@@ -102,8 +117,37 @@ class Plan:
             raise DefinitionError(
                 f"Two sources of {topology.name!r} are the same topic, once it is prefixed."
             )
+        running = () if backfilling else topology._handlers.executors.values()
+        self.executors = {node.name: self._executor(node) for node in running}
+        self._check_command_topics()
 
-    def topic_of(self, node: SourceNode | TopicNode) -> str:
+    def _executor(self, node: ExecutorNode) -> ExecutorStage:
+        group = f"{self.prefix}{self.topology.name}.{node.name}"
+        outcomes = None if node.subscriber else f"{self.prefix}{node.topic}.outcomes"
+        return ExecutorStage(
+            node, self.topic_of(node), f"{group}.state", node=node, group=group, outcomes=outcomes
+        )
+
+    def _check_command_topics(self) -> None:
+        commands = {self.topic_of(node) for node in self.senders}
+        commands |= {stage.topic for stage in self.executors.values() if stage.outcomes}
+        changes = {stage.topic for stage in self.stages.values()} | set(map(self.topic_of, self.outputs))
+        changes |= {stage.outcomes or stage.topic for stage in self.executors.values()}
+        if both := commands & changes:
+            raise DefinitionError(f"Topic {min(both)!r} would carry both commands and rows. Use two topics.")
+
+    @property
+    def senders(self) -> list[CommandsNode]:
+        return [node for node in self.nodes if isinstance(node, CommandsNode)]
+
+    @property
+    def task_groups(self) -> list[str]:
+        """The consumer groups in which tasks run."""
+        return [*([self.group] if self.stages else []), *(stage.group for stage in self.executors.values())]
+
+    def topic_of(self, node: SourceNode | TopicNode | CommandsNode | ExecutorNode) -> str:
+        if isinstance(node, CommandsNode):
+            return self.prefix + node.topic
         if isinstance(node, TopicNode):
             return self.prefix + node.topic + self._suffix
         return node.topic if node.external else self.prefix + node.topic
@@ -174,9 +218,10 @@ class Plan:
 def _leading_to_outputs(topology: Topology) -> list[Node]:
     nodes = list(topology._graph.nodes.values())
     needed: set[Node] = set(topology._graph.of(OutputNode))
-    if not needed:
+    if not (needed or topology._handlers.executors):
         raise DefinitionError(
-            f"Topology {topology.name!r} has no output. End a stream with `materialize` or `to_topic`."
+            f"Topology {topology.name!r} has no output. End a stream with `materialize`, `to_topic` or "
+            "`to_commands`, or add a command handler."
         )
     for node in reversed(nodes):
         if node in needed:

@@ -12,10 +12,12 @@ from pipeline.operators.aggregates import Aggregate
 from pipeline.operators.partials import Emit, EventTime
 from pipeline.operators.windows import Window
 from pipeline.plan import nodes
+from pipeline.plan.commanding import plan_commands
 from pipeline.plan.graph import Graph, check_name
 from pipeline.plan.nodes import Node, Order, Shape, SinkChoice
 from pipeline.plan.past import archive_node, tables_of, with_history
 from pipeline.plan.shapes import plan_aggregate, plan_join, require_time
+from pipeline.records.envelope import Delivery
 from pipeline.records.types import record_type
 
 T = TypeVar("T")
@@ -272,3 +274,23 @@ class Stream(Generic[T]):
             raise DefinitionError(f"{topic!r} is a source of this topology, so writing to it would loop.")
         node = nodes.TopicNode(f"topic.{topic}", (self._node,), shape, topic, compacted, format)
         self._graph.add(node, f"an output to the topic {topic!r}. Use `union`, then write once.")
+
+    def to_commands(
+        self,
+        topic: str,
+        fn: Callable[[T], Any],
+        *,
+        once_per: str | Sequence[str] | None = None,
+        max_age: Duration | None = None,
+        delivery: Delivery = "at_least_once",
+        ttl: Duration | None = None,
+        name: str | None = None,
+    ) -> None:
+        """Send the command that `fn` makes of each added row, unless that is None.
+
+        once_per: fields for which only the first command is ever sent. Required if rows can be corrected.
+        max_age: skip rows whose event time is older than this, so that a first run does not act on history.
+        name: the identity of the step's state and of its commands' ids. By default, the topic.
+        """
+        node = plan_commands(self._graph, self._node, topic, fn, once_per, max_age, delivery, ttl, name)
+        self._graph.add(node, _TAKEN.format(name))

@@ -1,7 +1,8 @@
 """Where a user's program starts."""
 
+from collections.abc import Callable
 from datetime import datetime
-from typing import Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from pipeline.changelog.merge import Append, Changelog, Ledger, Merge, Snapshot, Upsert
 from pipeline.durations import Duration, duration_micros
@@ -10,11 +11,16 @@ from pipeline.formats.choices import ConfluentAvro, Debezium, Format, Json
 from pipeline.operators.clock import Timing
 from pipeline.operators.partials import EventTime
 from pipeline.plan.graph import Graph, check_name
+from pipeline.plan.handlers import Registry, Rules
 from pipeline.plan.nodes import MergeNode, Order, Shape, SourceNode, TopicNode
 from pipeline.plan.stream import Stream
 from pipeline.records.types import FieldType, RecordType, record_type
 
+if TYPE_CHECKING:
+    from pipeline.records.events import Subscriber
+
 T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., Any])
 
 
 class Topology:
@@ -28,7 +34,7 @@ class Topology:
         if type(version) is not int or version < 1:
             raise DefinitionError(f"A topology's version is a whole number from 1, not {version!r}.")
         self.name, self.version = check_name(name, "a topology"), version
-        self._graph = Graph(name)
+        self._graph, self._handlers = Graph(name), Registry()
 
     def __repr__(self) -> str:
         return f"<topology {self.name} v{self.version}>"
@@ -92,6 +98,64 @@ class Topology:
         if node.regrouped:
             return Stream(self._graph, self._graph.add(MergeNode(f"merge.{topic}", (node,), shape, node)))
         return Stream(self._graph, node)
+
+    def command(
+        self,
+        topic: str,
+        type: type,
+        *,
+        retries: int = 5,
+        concurrency: int = 10,
+        timeout: Duration = "1m",
+        backoff: Duration = "1s",
+        max_backoff: Duration = "5m",
+        iglu: str | None = None,
+        external: bool = False,
+    ) -> Callable[[F], F]:
+        """Decorates the handler of one type of command: a plain or async function of (command[, context]).
+
+        retries: the attempts after the first, unless the command was sent at most once.
+        concurrency: how many calls may be under way in one worker. Those of one key go one at a time.
+        timeout: after which an attempt has failed.
+        backoff: the first pause between attempts. It doubles up to `max_backoff`, with jitter.
+        iglu: the URI of this type in Sauna's JSON, if it does not follow from the type's name.
+        external: the topic is someone else's, and is never prefixed or created.
+        """
+        rules = Rules.checked(retries, concurrency, timeout, backoff, max_backoff)
+        topic, kind = check_name(topic, "a topic", dots=True), record_type(type)
+
+        def register(function: F) -> F:
+            self._handlers.add_handler(topic, external, kind, function, rules, iglu)
+            return function
+
+        return register
+
+    def subscribe(
+        self,
+        topic: str,
+        subscriber: "Subscriber",
+        *,
+        name: str | None = None,
+        retries: int = 5,
+        concurrency: int = 1,
+        timeout: Duration = "1m",
+        backoff: Duration = "1s",
+        max_backoff: Duration = "5m",
+        external: bool = False,
+    ) -> None:
+        """Run a subscriber on a topic's events of its `types`, at least once and in order per key.
+
+        `name`, by default the subscriber's own, is the identity of its position: under a new name it starts
+        from the topic's oldest event. The other options are those of `command`.
+        """
+        rules = Rules.checked(retries, concurrency, timeout, backoff, max_backoff)
+        self._handlers.add_subscriber(
+            check_name(topic, "a topic", dots=True), external, subscriber, name, rules
+        )
+
+    def announce_to(self, subscriber: "Subscriber") -> None:
+        """Tell a subscriber, at best effort, of each worker's own events, such as dead letters and halts."""
+        self._handlers.add_listener(subscriber)
 
     def _source(self, topic: str) -> SourceNode:
         sources = {source.topic: source for source in self._graph.of(SourceNode)}

@@ -14,7 +14,7 @@ from pipeline.durations import Duration, duration_micros, to_micros
 from pipeline.errors import RowError
 from pipeline.publish.errors import PublishError
 from pipeline.records.changes import CONTROL_TYPE
-from pipeline.records.keys import Placement
+from pipeline.records.keys import Placement, murmur2_partitions
 from pipeline.records.types import RecordType, derive, record_type
 from pipeline.records.wire import ChangeEncoder, CommandEncoder, Delivery, Op, new_id
 
@@ -204,7 +204,16 @@ class Publishing(ABC, Generic[ReceiptT]):
         value = writer.command(
             command, delivery=delivery, ttl=micros, id=id, system_time=self._now(), tags=tags
         )
-        return self._one(topic, writer, command, value, id, partition)
+        if writer.type.primary_key or writer.type.partition_by:
+            return self._one(topic, writer, command, value, id, partition)
+        self._sized(topic, id, None, value)
+
+        def place(count: int) -> Messages:
+            # Placed by id, so that a repeat meets the task that remembers the first, and equal ones spread.
+            [ours] = murmur2_partitions([id.encode()], count)
+            return [(_choose(writer.type, ours, partition, count), None, value)]
+
+        return self._submit(topic, writer.type, id, place)
 
     @abstractmethod
     def _partition_count(self, topic: str) -> int:

@@ -1,4 +1,4 @@
-"""Iglu URIs, as another way to name a record type: `com.acme.send_mail` v2 is `iglu:com.acme/send_mail/…/2-*-*`."""
+"""Iglu URIs, as names for record types: `com.acme.send` v2 is `iglu:com.acme/send/jsonschema/2-*-*`."""
 
 import re
 from typing import NamedTuple

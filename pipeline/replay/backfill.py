@@ -21,6 +21,7 @@ from itertools import islice
 import msgspec
 from msgspec.structs import replace
 
+from pipeline.notify.worker import announce_swap
 from pipeline.operators.letters import DeadLetter
 from pipeline.plan.outline import outline
 from pipeline.plan.planner import Plan, Projection
@@ -259,6 +260,7 @@ class Backfill:
                 sink.swap(tables)
         stored = read_plan(self._cluster, old)
         self._change(partial(_end_swap, new.generation, code_of(stored.outline) if stored else None))
+        announce_swap(new)
 
     def _check_still_swapping(self) -> None:
         """Another process may have called the swap off, or finished it, while this one waited."""

@@ -4,7 +4,7 @@ The stored plan also records which incarnation of each topic the state belongs t
 """
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Literal
@@ -12,6 +12,7 @@ from typing import Literal
 import msgspec
 
 from pipeline.errors import BrokerError
+from pipeline.notify.worker import SchemaPublished
 from pipeline.plan.nodes import SourceNode
 from pipeline.plan.outline import Outline, PlanChanged, check_change, outline, rebuild_advice
 from pipeline.plan.planner import Plan
@@ -27,7 +28,8 @@ from pipeline.transport.schemas import TopicSchemas, schemas_topic
 
 FORMAT = 1
 PLAN_KEY = b"plan"
-_BOUND = ("source", "shuffle", "state", "projection", "journal")  # the topics that state depends on
+# The topics that state depends on.
+_BOUND = ("source", "shuffle", "state", "projection", "journal", "executor state")
 
 _log = logging.getLogger(__name__)
 
@@ -36,10 +38,11 @@ class _Header(msgspec.Struct):
     format: int
 
 
-class StoredPlan(_Header):
+class StoredPlan(_Header, omit_defaults=True):
     outline: Outline
     topics: dict[str, TopicInfo]
     starts: dict[str, list[int]]  # for each source, where each partition's first run begins
+    executor_starts: dict[str, list[int]] = {}
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,8 @@ class Site:
     stored: StoredPlan
     safe_for: dict[str, int]
     """For how long a copy of a compacted topic may fall behind before it could miss a delete."""
+    announce: Callable[[object], object] = lambda event: None
+    """Takes one of the worker's own events. It neither blocks nor raises."""
 
     @property
     def plan(self) -> Plan:
@@ -147,8 +152,18 @@ def _start(cluster: Cluster, source: SourceNode, topic: TopicInfo) -> list[int]:
     return [offsets[partition] for partition in partitions]
 
 
+def _earliest(cluster: Cluster, topic: TopicInfo) -> list[int]:
+    offsets = cluster.offsets([(topic.name, number) for number in range(topic.partitions)], "start")
+    return [offset for _, offset in sorted(offsets.items())]
+
+
 def deploy(
-    plan: Plan, settings: Settings, first_starts: dict[str, list[int]] | None = None, *, store: bool = True
+    plan: Plan,
+    settings: Settings,
+    first_starts: dict[str, list[int]] | None = None,
+    *,
+    store: bool = True,
+    announce: Callable[[object], object] = lambda event: None,
 ) -> Site:
     cluster, wanted = Cluster(settings), needs(plan)
     before = read_plan(cluster, plan)
@@ -164,7 +179,11 @@ def deploy(
     registry = open_registry(settings)
     frames = register_frames(plan, registry)
     topics = _create(cluster, settings, wanted)
-    configs = {need.name: cluster.topic_config(need.name) for need in wanted if need.role != "source"}
+    configs = {
+        need.name: cluster.topic_config(need.name)
+        for need in wanted
+        if need.role != "source" and not need.external
+    }
     for need in wanted:
         if need.name in configs:
             _check_config(need, configs[need.name])
@@ -174,12 +193,25 @@ def deploy(
     }
     for type in (*published_types(plan), *(node.type for node in sources.values() if not node.external)):
         if store:
+            new = schemas.find(type.name, type.version) is None
             schemas.register(type.name, type.version, type.schema)
+            if new:
+                announce(SchemaPublished(topology=plan.root, type=type.name, version=type.version))
     record(cluster, plan, history, news(plan, history) if store else ())
     known = before.starts if before else first_starts or {}
     starts = {name: known.get(name) or _start(cluster, node, topics[name]) for name, node in sources.items()}
+    begun = before.executor_starts if before else {}
+    executor_starts = {
+        name: begun.get(name) or _earliest(cluster, topics[stage.topic])
+        for name, stage in plan.executors.items()
+    }
+    read = {stage.topic for stage in (*plan.stages.values(), *plan.executors.values())}
     stored = StoredPlan(
-        FORMAT, outline(plan), {n.name: topics[n.name] for n in wanted if n.role in _BOUND}, starts
+        FORMAT,
+        outline(plan),
+        {n.name: topics[n.name] for n in wanted if n.role in _BOUND or n.name in read},
+        starts,
+        executor_starts,
     )
     if store and stored != before:
         cluster.append(plan.control, PLAN_KEY, msgspec.json.encode(stored), partition=0)
@@ -191,4 +223,4 @@ def deploy(
     deployment = Deployment(
         plan, partitions, max_bytes, schemas, settings.max_failures, history, registry, frames
     )
-    return Site(settings, cluster, deployment, stored, safe_for)
+    return Site(settings, cluster, deployment, stored, safe_for, announce)

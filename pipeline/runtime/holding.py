@@ -6,6 +6,7 @@ import time
 from pipeline.changelog.messages import Batch
 from pipeline.changelog.tables import TASK
 from pipeline.metrics import Level, Metrics, Tally
+from pipeline.notify.worker import halted
 from pipeline.operators.context import PartitionHalted
 from pipeline.plan.outline import PlanChanged, rebuild_advice
 from pipeline.plan.planner import Stage
@@ -74,21 +75,24 @@ class Holding:
         if self.restore.remaining:
             return
         self._reader.stop([self.changelog])
-        site, store = self._site, Store(self._backend, 0)
-        start = site.stored.starts[self.stage.topic][self.number] if self.stage.is_source else 0
-        self.task = Task(
-            site.deployment, self.stage, self.number, store, wall_clock(), start=start, halt=self.halt
-        )
+        self.task = self._new_task(Store(self._backend, 0))
         if (position := self.task.position) < self._least:
             self.task = None
             raise PlanChanged(
                 f"{self.stage.changelog}[{self.number}] has lost records: its state is for offset "
                 f"{position} of {self.stage.topic}, and {self._least} was committed. Going on would count "
-                f"that input twice. {rebuild_advice(site.plan)}"
+                f"that input twice. {rebuild_advice(self._site.plan)}"
             )
         self.restore, self._disk_trouble = None, ""
         if not self.task.halted:
             self._reader.start(self.input, self.task.position)
+
+    def _new_task(self, store: Store) -> Task:
+        site = self._site
+        start = site.stored.starts[self.stage.topic][self.number] if self.stage.is_source else 0
+        return Task(
+            site.deployment, self.stage, self.number, store, wall_clock(), start=start, halt=self.halt
+        )
 
     def touch(self) -> None:
         """Make the task commit, though nothing has changed."""
@@ -103,6 +107,7 @@ class Holding:
     def stop_at(self, halt: PartitionHalted) -> None:
         """Do the work before the halt again, commit it, and go no further."""
         _log.error("%s", halt)
+        self._site.announce(halted(self._site.plan, *self.input, halt))
         self.halt = halt.with_traceback(None)
         self.drop()
 

@@ -75,10 +75,13 @@ class Letterbox:
                 some = ordered[at : at + _PER_TRANSACTION]
                 transactions.commit([self._reports.request(letter, wall_clock()) for letter in some], [])
 
+    def _has_workers(self) -> bool:
+        return any(map(self.cluster.members, self.plan.task_groups))
+
     def await_outcomes(self, ids: Sequence[str], patience: float, report: Callable[[int], None]) -> None:
         """Returns when none is open, no worker is up, or there has been no outcome for `patience` seconds."""
         left, heard_at = len(ids), time.monotonic()
-        while left and time.monotonic() - heard_at < patience and self.cluster.members(self.plan.group):
+        while left and time.monotonic() - heard_at < patience and self._has_workers():
             time.sleep(0.1)
             letters = self.letters()
             if (still := sum(letters[id].status == "open" for id in ids)) < left:

@@ -23,9 +23,11 @@ from pipeline.changelog.tables import BEGINNING
 from pipeline.durations import SECOND
 from pipeline.errors import BrokerError
 from pipeline.metrics import Level, Metrics, Tally
+from pipeline.notify.worker import letter_written
 from pipeline.operators.context import Origin, PartitionHalted
 from pipeline.plan.fingerprint import fingerprint
 from pipeline.plan.outline import rebuild_advice
+from pipeline.plan.planner import ExecutorStage, Stage
 from pipeline.runtime.deploy import Site
 from pipeline.runtime.engine import wall_clock
 from pipeline.runtime.history import deployed_in
@@ -52,22 +54,34 @@ _WARN_OF = (
     Tally.FUTURE_EVENTS,
     Tally.CLEARED_HORIZONS,
     Tally.IGNORED_SNAPSHOTS,
+    Tally.COMMANDS_EXPIRED,
+    Tally.COMMANDS_UNKNOWN,
 )
 
 _log = logging.getLogger(__name__)
 
 
 class Processor:
-    def __init__(self, site: Site, slot: Slot, metrics: Metrics, reader: Reader | None = None) -> None:
+    def __init__(
+        self,
+        site: Site,
+        slot: Slot,
+        metrics: Metrics,
+        reader: Reader | None = None,
+        *,
+        executor: ExecutorStage | None = None,
+    ) -> None:
+        """It runs the plan's stages, or else one executor."""
         self._site, self._slot, self._metrics = site, slot, metrics
         plan, settings = site.plan, site.settings
-        self.name, self.agents = "stream", list(plan.stages)
-        self._stages = {stage.topic: stage for stage in plan.stages.values()}
+        stages: list[Stage] = [executor] if executor else list(plan.stages.values())
+        self.name, group = (executor.name, executor.group) if executor else ("stream", plan.group)
+        self.agents, self._stages = [stage.name for stage in stages], {stage.topic: stage for stage in stages}
         # A seat that is taken over keeps its old assignment, so a change of topics must be a new seat.
         seat = f"{slot.id}-{fingerprint(sorted(self._stages))[:6]}"
-        self._membership = Membership(settings, plan.group, self._stages, seat)
-        self._reader = reader or Reader(settings, plan.group)
-        written = [need.name for need in needs(plan) if need.role != "source"]
+        self._membership = Membership(settings, group, self._stages, seat)
+        self._reader = reader or Reader(settings, group)
+        written = [need.name for need in needs(plan) if need.role != "source" and not need.external]
         batch_bytes = min(1_000_000, *(site.deployment.max_bytes[topic] for topic in written))
         self._transactions = Transactions(settings, plan.worker_prefix + slot.id, written, batch_bytes)
         self._reader.start((plan.control, 0), None)
@@ -119,7 +133,7 @@ class Processor:
         until_commit = self._committed_at + self._site.settings.commit_interval - time.monotonic()
         busy = any(task.busy for _, task in self._running())
         wait = 0.05 if self._backlog else 0.002 if busy else min(max(until_commit, 0.005), 0.1)
-        batches = self._reader.read(BATCH_RECORDS, wait)
+        batches = self._read(wait)
         self._backlog = sum(len(batch.messages) for batch in batches) >= _BACKLOG_RECORDS
         changelogs = {holding.changelog: holding for holding in self._holdings.values()}
         work: dict[str, list[Batch]] = {}
@@ -136,6 +150,12 @@ class Processor:
             self._lose_position(self._reader.out_of_range.pop(), changelogs)
         return work
 
+    def _read(self, wait: float) -> list[Batch]:
+        return self._reader.read(BATCH_RECORDS, wait)
+
+    def _hold(self, stage: Stage, number: int) -> Holding:
+        return Holding(self._site, self._slot, self._reader, self._metrics, stage, number)
+
     def _follow_group(self) -> None:
         lost = self._membership.poll()
         for partition in lost & self._holdings.keys():
@@ -144,10 +164,7 @@ class Processor:
         for topic, number in gained:
             if number >= self._site.deployment.partitions[topic]:
                 self._site.check_topics()
-            stage = self._stages[topic]
-            self._holdings[topic, number] = Holding(
-                self._site, self._slot, self._reader, self._metrics, stage, number
-            )
+            self._holdings[topic, number] = self._hold(self._stages[topic], number)
         if lost or gained:
             _log.info(
                 "Holding %d tasks (%d gained, %d given up)", len(self._holdings), len(gained), len(lost)
@@ -255,7 +272,7 @@ class Processor:
         prepared = []
         for holding, task in self._running():
             with self._contained(holding):
-                for letter in self._requests.offer(holding.stage.name, holding.number, not task.halted):
+                for letter in self._requests.offer(holding.stage.name, holding.number, task.receptive):
                     task.redrive(letter)
                 if commit := task.prepare(wall_clock()):
                     prepared.append((holding, task, commit))
@@ -282,6 +299,9 @@ class Processor:
             if tally in _WARN_OF and now - self._warned.get((tally, step), -60) >= 60:
                 self._warned[tally, step] = now
                 _log.warning("%s: %d at step %s. (Said at most once a minute.)", tally.value, amount, step)
+        for letter in commit.letters:
+            if letter.status == "open":
+                self._site.announce(letter_written(self._site.plan, letter))
         metrics.set(Level.HALTED, holding.stage.name, holding.number, bool(status.halted))
         for level, micros in (
             (Level.WATERMARK_SECONDS, status.watermark),

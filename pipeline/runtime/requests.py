@@ -21,7 +21,7 @@ def queued(cluster: Cluster, plan: Plan) -> set[str]:
     """The ids of the letters whose requests are waiting for one of the plan's tasks."""
     latest = {message.key() or b"": message.value() is not None for message in cluster.read(plan.control)}
     ids = (key[len(REQUEST) :].decode() for key, live in latest.items() if live and key.startswith(REQUEST))
-    return {id for id in ids if id.partition(":")[0] in plan.stages}
+    return {id for id in ids if id.partition(":")[0] in plan.stages.keys() | plan.executors.keys()}
 
 
 class Requests:

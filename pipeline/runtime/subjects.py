@@ -5,6 +5,7 @@ from pipeline.formats.choices import ConfluentAvro
 from pipeline.formats.encoding import plain_schemas
 from pipeline.formats.registry import Registry, confluent_frame
 from pipeline.operators.letters import DeadLetter, Late
+from pipeline.operators.outcomes import CommandOutcome
 from pipeline.plan.nodes import SourceNode, TopicNode
 from pipeline.plan.planner import Plan
 from pipeline.records.avsc import Schema
@@ -16,6 +17,7 @@ def subjects(plan: Plan, *, enveloped: bool = True) -> dict[str, Schema]:
     """The schema of all that workers write for others to read. Without `enveloped`, only of plain rows."""
     types = {plan.dead_letters: record_type(DeadLetter), plan.late: record_type(Late)}
     types |= {plan.topic_of(output): output.shape.type for output in plan.outputs if output.format is None}
+    types |= {each.outcomes: record_type(CommandOutcome) for each in plan.executors.values() if each.outcomes}
     found = {f"{topic}-value": change_schema(type.schema) for topic, type in types.items() if enveloped}
     for output in plan.outputs:
         if output.format is not None:

@@ -22,12 +22,12 @@ from pipeline.operators.context import Context, Origin, PartitionHalted, Progres
 from pipeline.operators.intake import Intake
 from pipeline.operators.letters import DeadLetter
 from pipeline.operators.mailbox import Mailbox
-from pipeline.operators.step import Step
+from pipeline.operators.step import Head, Step
 from pipeline.plan.planner import Stage
 from pipeline.records.rows import UnreadableRow
 from pipeline.records.scalars import DecodeError
 from pipeline.runtime.reports import Reports, request_key
-from pipeline.runtime.wiring import Deployment, Wiring
+from pipeline.runtime.wiring import Deployment, Wired, Wiring
 from pipeline.state.store import Checkpoint, Store
 
 FORMAT = 1
@@ -74,6 +74,7 @@ class Commit:
     changelog: str
     state: dict[bytes, bytes | None]
     tallies: Counter[tuple[Tally, str]]
+    letters: list[DeadLetter]
 
 
 class Task:
@@ -103,12 +104,15 @@ class Task:
             stage.name, stage.topic, partition, store, mailbox, deployment.max_failures, saved.position, now
         )
         self._context.history = deployment.history
-        wiring = Wiring(deployment, stage, self._context)
-        self._entry, self._steps, self._renewal = wiring.entry, wiring.steps, wiring.renewal
+        self._entry, self._steps, self._renewal = self._wire(deployment)
         self._deployment, self._control = deployment, deployment.plan.control
         self._status: Status | None = None
         self._progress = Progress()
         self._frozen = self.halted
+
+    def _wire(self, deployment: Deployment) -> tuple[Head, dict[str, Wired], Step]:
+        wiring = Wiring(deployment, self.stage, self._context)
+        return wiring.entry, wiring.steps, wiring.renewal
 
     @cached_property
     def _reports(self) -> Reports:
@@ -118,6 +122,11 @@ class Task:
     @property
     def halted(self) -> bool:
         return self._halt is not None and self.position >= self._halt.offset
+
+    @property
+    def receptive(self) -> bool:
+        """Whether it can take more records, and redrives."""
+        return not self.halted
 
     @property
     def busy(self) -> bool:
@@ -222,11 +231,19 @@ class Task:
             origin = Origin(self.stage.topic, self.partition, context.position)
             raise PartitionHalted(origin, f"an entry of state has outgrown {MAX_INTERNAL_BYTES:,} bytes.")
         self.store.put(TASK, msgspec.msgpack.encode(_Saved(FORMAT, self.position, context.mailbox.serial)))
-        tallies, stage = context.tallies, self.stage
+        tallies, letters, stage = context.tallies, context.mailbox.letters, self.stage
         context.outgoing, context.late, context.mailbox.letters, context.tallies = [], [], [], Counter()
         context.position, self._status = self.position, status
         return Commit(
-            stage.topic, self.partition, self.position, status, records, stage.changelog, state, tallies
+            stage.topic,
+            self.partition,
+            self.position,
+            status,
+            records,
+            stage.changelog,
+            state,
+            tallies,
+            letters,
         )
 
     def committed(self, checkpoint: Checkpoint) -> None:

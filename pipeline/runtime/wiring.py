@@ -24,6 +24,7 @@ from pipeline.operators.settle import Settle
 from pipeline.operators.shuffle import Destination, Key, Receiver, RowReceiver, RowSender
 from pipeline.operators.stateless import Filter, Map
 from pipeline.operators.step import Step
+from pipeline.operators.to_commands import ToCommands
 from pipeline.operators.topics import KeyedTopic, KeylessTopic, OutputTopic
 from pipeline.plan import nodes
 from pipeline.plan.nodes import Node, Order
@@ -149,7 +150,17 @@ class Wiring:
             return LimitLateness(node.name, context, time.field, node.limit)
         return Step(node.name, context)
 
+    def _commands(self, node: nodes.CommandsNode) -> Step:
+        name, deployment, topic = self._plan.topic_of(node), self._deployment, None
+        if not self._plan.backfilling:
+            source = self._plan.topology.name
+            topic = OutputTopic(name, deployment.partitions[name], deployment.max_bytes[name], source)
+        return ToCommands(node.name, self._context, node.shape.type, node.sending, topic, deployment.schemas)
+
     def _output(self, node: nodes.OutputNode, inputs: list[Step]) -> None:
+        if isinstance(node, nodes.CommandsNode):
+            self._add(self._commands(node), inputs, node.shape.type)
+            return
         context, type = self._context, node.shape.type
         key = None if node.shape.key is None else Key.of(type, node.shape.key)
         if key and node.shape.order is not Order.SETTLED:

@@ -13,6 +13,7 @@ from pipeline.changelog.messages import Batch, Message
 from pipeline.durations import SECOND
 from pipeline.errors import BrokerError
 from pipeline.metrics import Level, Metrics, Tally
+from pipeline.notify.worker import letter_written
 from pipeline.operators.letters import DeadLetter, row_json, safe_text
 from pipeline.plan.planner import Projection
 from pipeline.runtime.deploy import Site, StoredPlan
@@ -215,6 +216,7 @@ class Feed:
         record = self._reports.letter(letter, wall_clock())
         self._site.cluster.append(record.topic, record.key, record.value, record.partition)
         self._metrics.add(Tally.DEAD_LETTERS, self.name)
+        self._site.announce(letter_written(self._site.plan, letter))
         _log.warning("Table %s refused a row, which is now dead letter %s", self._table.name, letter.id)
 
     def settle(self) -> None:

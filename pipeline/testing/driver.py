@@ -3,23 +3,26 @@
 import time
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from datetime import datetime
 from typing import Any
 
 from pipeline.changelog.messages import Outgoing
+from pipeline.commands.sauna import is_json, read_sauna
 from pipeline.durations import Duration, duration_micros, from_micros, to_micros
 from pipeline.errors import DefinitionError, RowError, suggest
 from pipeline.formats.decoding import RowDecoder
 from pipeline.formats.registry import confluent_frame, parse_schema
 from pipeline.metrics import Tally
 from pipeline.operators.letters import DeadLetter, Late
+from pipeline.operators.outcomes import CommandOutcome
 from pipeline.plan.nodes import TopicNode
 from pipeline.plan.topology import Topology
 from pipeline.publish.methods import Publishing
 from pipeline.records.keys import murmur2_partitions
 from pipeline.records.rows import RowCodec
 from pipeline.records.types import RecordType
-from pipeline.records.wire import ChangeDecoder
+from pipeline.records.wire import ChangeDecoder, CommandDecoder, DecodeError
 from pipeline.runtime.reports import decode_reports
 from pipeline.settings import Settings
 from pipeline.testing.machine import Machine
@@ -56,13 +59,13 @@ class Driver(Publishing[Receipt]):
         start = time.time_ns() // 1_000 if now is None else to_micros(now)
         self._machine = Machine(topology, partitions, start, Settings().max_failures)
         self._types: dict[str, RecordType] = {}
-        self._command_topics: set[str] = set()
 
     def __enter__(self) -> "Driver":
         return self
 
     def __exit__(self, *_: object) -> None:
-        """There is nothing to close."""
+        """Closes the subscribers."""
+        self._machine.executors.close()
 
     @property
     def now(self) -> datetime:
@@ -81,7 +84,10 @@ class Driver(Publishing[Receipt]):
     def _deliver(
         self, topic: str, id: str, messages: Sequence[tuple[int, bytes | None, bytes | None]]
     ) -> Receipt:
-        if topic not in self._command_topics:
+        plan = self._machine.plan
+        if topic not in {each.topic for each in plan.executors.values()} | {
+            each.topic for each in plan.senders
+        }:
             self._machine.plan.topology._source(topic)
         for message in messages:
             self._machine.log.append(Outgoing(topic, *message), self._machine.now)
@@ -162,6 +168,31 @@ class Driver(Publishing[Receipt]):
             (type.as_dict(unpack(before)) if before else None, type.as_dict(unpack(after)) if after else None)
             for _, before, after in history
         ]
+
+    def commands(self, topic: str) -> list[Any]:
+        """The commands sent to a topic so far, handled or not. Those of one key are in order."""
+        self.flush()
+        plan, schemas = self._machine.plan, self._machine.schemas
+        handled = {each.topic: each.node.handlers for each in plan.executors.values() if each.outcomes}
+        if topic not in (topics := {*handled, *(node.topic for node in plan.senders)}):
+            raise DefinitionError(f"There is no command topic {topic!r}. {suggest(topic, sorted(topics))}")
+        handlers = handled.get(topic, {}).values()
+        made = (type for node in plan.senders for type in node.sending.types.values())
+        types = [*self._types.values(), *made, *(handler.type for handler in handlers)]
+        decode, found = CommandDecoder(types, schemas).decode, []
+        for value in filter(None, (message.value() for message in self._machine.log.records(topic))):
+            with suppress(DecodeError):  # it is among the dead letters
+                found.append((read_sauna(value, handlers) if is_json(value) else decode(value)).command)
+        return found
+
+    def outcomes(self, topic: str) -> list[CommandOutcome]:
+        """How the commands of a topic have ended so far, oldest first. Those of one id are in order."""
+        topics = {
+            each.topic: each.outcomes for each in self._machine.plan.executors.values() if each.outcomes
+        }
+        if topic not in topics:
+            raise DefinitionError(f"There is no handler on {topic!r}. {suggest(topic, topics)}")
+        return sorted(self._reports(CommandOutcome, topics[topic]), key=lambda outcome: outcome.at)
 
     def late(self) -> list[Late]:
         """The halves that came behind the horizon."""

@@ -5,6 +5,7 @@ from datetime import datetime
 
 from pipeline.changelog.messages import Outgoing
 from pipeline.changelog.tables import END
+from pipeline.commands.task import ExecutorTask
 from pipeline.durations import to_micros
 from pipeline.formats.registry import MemoryRegistry
 from pipeline.metrics import Metrics
@@ -22,6 +23,7 @@ from pipeline.runtime.topics import published_types, topic_names
 from pipeline.runtime.wiring import Deployment
 from pipeline.state.memory import MemoryBackend
 from pipeline.state.store import Checkpoint, Store
+from pipeline.testing.executors import Executors
 from pipeline.transport.memory import MemoryLog
 
 _KAFKA_MAX_BYTES = 1_048_588  # the broker's default
@@ -54,29 +56,34 @@ class Machine:
         self.deployment = Deployment(
             plan, counts, sizes, self.schemas, self._max_failures, history, self.registry, frames
         )
+        self.executors = Executors(self.deployment, lambda: self.now)
         self.restart()
 
     def redeploy(self, topology: Topology) -> None:
         plan = Plan(topology)
         for warning in check_change(self._outline, plan) if plan.name == self.plan.name else ():
             warnings.warn(warning, stacklevel=3)
+        self.executors.close()
         self._deploy(plan)
 
     def restart(self) -> None:
         self.tasks.clear()
         self.halts.clear()
-        for stage in self.plan.stages:
+        for stage in (*self.plan.stages, *self.plan.executors):
             for partition in range(self.partitions):
                 self.replace(stage, partition)
 
     def replace(self, name: str, partition: int) -> None:
         """Lose a task, with its staged work and its local state, and restore it from the changelog."""
-        stage, backend = self.plan.stages[name], MemoryBackend()
+        stage, backend = self.plan.executors.get(name) or self.plan.stages[name], MemoryBackend()
         batch = self.log.read(stage.changelog, partition)
         backend.write(
             {m.key() or b"": m.value() for m in batch.messages}, Checkpoint("", batch.position, self.now)
         )
         halt = self.halts.get((name, partition))
+        if name in self.plan.executors:
+            self.tasks[name, partition] = self.executors.task(name, partition, Store(backend, 0), halt)
+            return
         if (stage.changelog, partition) not in self._starts:
             self._starts[stage.changelog, partition] = self._first_position(stage, partition)
         start = self._starts[stage.changelog, partition]
@@ -94,7 +101,7 @@ class Machine:
     def feed(self, task: Task, most: int = _BATCH) -> bool:
         """Give a task its next batch. Returns whether there was one."""
         batch = self.log.read(task.stage.topic, task.partition, task.position, most)
-        if task.halted:
+        if not task.receptive:
             return False
         try:
             task.process(batch, self.now)
@@ -110,6 +117,8 @@ class Machine:
         """Returns whether there was anything to commit."""
         if (due := task.idle_at()) is not None and due <= self.now and not self.lag(task):
             task.become_idle()
+        if isinstance(task, ExecutorTask):
+            self.executors.work(task)
         try:
             commit = task.prepare(self.now)
         except PartitionHalted as halt:
@@ -132,16 +141,23 @@ class Machine:
         return self.log.end(task.stage.topic, task.partition) - task.position
 
     def run(self) -> None:
-        """Process everything. Stages are in order, so only one that feeds itself needs two turns."""
+        """Process everything. Stages are in order, so one pass is enough unless outcomes come back round."""
+        while self._pass() and self.plan.executors:
+            pass
+
+    def _pass(self) -> bool:
+        worked = False
+        # A stage that feeds itself needs two turns.
         for at in [*self.tasks, *(at for at, task in self.tasks.items() if task.stage.resends)]:
             while self.feed(self.tasks[at]) | self.commit(self.tasks[at]):
-                pass
+                worked = True
+        return worked
 
     def advance(self, micros: int) -> None:
-        """Move the wall clock, stopping at each moment when a partition falls idle."""
+        """Move the wall clock, stopping at each moment when a partition falls idle or a retry is due."""
         self.run()
         target = self.now + micros
         while self.now < target:
             dues = (due for task in self.tasks.values() if (due := task.idle_at()) is not None)
-            self.now = min([target, *(due for due in dues if due > self.now)])
+            self.now = min([target, *(due for due in (*dues, *self.executors.dues()) if due > self.now)])
             self.run()

@@ -51,12 +51,18 @@ class CaughtUp:
         stages = site.plan.stages.values()
         self._topics = [stage.topic for stage in stages]
         self._ends = {stage.topic: self._note_ends(stage.topic) for stage in stages if stage.is_source}
+        self._finishing_swap = cut is not None  # the next generation's executors go on where these stop
         for partition, end in (cut or {}).items():
             self._ends[partition[0]][partition] = end
         # A halt that an earlier run left behind is tried again by this one. It counts only once a live worker
         # has reported it anew.
         inputs = [at for stage in site.plan.stages.values() for at in site.partitions(stage.topic)]
-        self._inherited = self._patiently(lambda: site.cluster.committed(site.plan.group, inputs))
+        read = {site.plan.group: inputs} if inputs else {}
+        read |= {stage.group: site.partitions(stage.topic) for stage in site.plan.executors.values()}
+        self._inherited = {
+            group: self._patiently(partial(site.cluster.committed, group, partitions))
+            for group, partitions in read.items()
+        }
 
     def _patiently(self, ask: Callable[[], T]) -> T:
         while not self.cancelled.is_set():
@@ -71,12 +77,12 @@ class CaughtUp:
     def _note_ends(self, topic: str) -> dict[Partition, int]:
         return self._patiently(lambda: self._site.cluster.offsets(self._site.partitions(topic), "end"))
 
-    def _stage_positions(self, ends: Mapping[Partition, int]) -> dict[Partition, int]:
-        positions = {}
-        for partition, found in self._site.cluster.committed(self._site.plan.group, ends).items():
+    def _stage_positions(self, ends: Mapping[Partition, int], group: str = "") -> dict[Partition, int]:
+        positions, group = {}, group or self._site.plan.group
+        for partition, found in self._site.cluster.committed(group, ends).items():
             if partition in ends:
                 status = Status.of(found[1])
-                if status and status.halted and found != self._inherited.get(partition):
+                if status and status.halted and found != self._inherited[group].get(partition):
                     raise PipelineError(status.halted)
                 if status and not status.busy and not status.halted:
                     positions[partition] = found[0]
@@ -97,7 +103,12 @@ class CaughtUp:
 
     def _await_redrives(self) -> None:
         def ask() -> set[str]:
-            self._stage_positions({at: 0 for topic in self._topics for at in self._site.partitions(topic)})
+            if self._topics:
+                self._stage_positions(
+                    {at: 0 for topic in self._topics for at in self._site.partitions(topic)}
+                )
+            for stage in self._site.plan.executors.values():
+                self._stage_positions(dict.fromkeys(self._site.partitions(stage.topic), 0), stage.group)
             return queued(self._site.cluster, self._site.plan)
 
         left = first = self._patiently(ask)
@@ -105,6 +116,26 @@ class CaughtUp:
             self._report("redrives", len(first) - len(left), len(first))
             self.cancelled.wait(0.2)
             left = left & self._patiently(ask)
+
+    def _await_stages(self) -> None:
+        for stage in self._site.plan.stages.values():
+            ends = self._ends.get(stage.topic) or self._note_ends(stage.topic)
+            self._await(stage.name, ends, partial(self._stage_positions, ends))
+            if stage.resends:
+                ends = self._note_ends(stage.topic)
+                self._await(stage.name, ends, partial(self._stage_positions, ends))
+
+    def _await_executors(self) -> None:
+        """Outcomes that this topology reads go round once more. A loop could go round for ever."""
+        executors = sorted(self._site.plan.executors.values(), key=lambda stage: stage.outcomes is None)
+        read_back = {stage.outcomes for stage in executors if stage.outcomes} & self._ends.keys()
+        for again in (False, True) if read_back else (False,):
+            if again:
+                self._ends |= {topic: self._note_ends(topic) for topic in read_back}
+                self._await_stages()
+            for stage in executors:
+                ends = self._note_ends(stage.topic)
+                self._await(stage.name, ends, partial(self._stage_positions, ends, stage.group))
 
     def _await_projection(self, projection: Projection) -> None:
         table, topic = deployed_table(self._site, projection), projection.topic
@@ -124,12 +155,9 @@ class CaughtUp:
         """Returns False if it was cancelled."""
         try:
             self._await_redrives()
-            for stage in self._site.plan.stages.values():
-                ends = self._ends.get(stage.topic) or self._note_ends(stage.topic)
-                self._await(stage.name, ends, partial(self._stage_positions, ends))
-                if stage.resends:
-                    ends = self._note_ends(stage.topic)
-                    self._await(stage.name, ends, partial(self._stage_positions, ends))
+            self._await_stages()
+            if not self._finishing_swap:
+                self._await_executors()
             for projection in self._site.plan.projections.values():
                 self._await_projection(projection)
             if only_tables:

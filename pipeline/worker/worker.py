@@ -11,8 +11,11 @@ from typing import Any
 
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
+from pipeline.commands.executor import Executor
 from pipeline.errors import PipelineError
 from pipeline.metrics import Metrics
+from pipeline.notify.notifier import Notifier
+from pipeline.notify.worker import notifier_of
 from pipeline.plan.planner import Plan
 from pipeline.records import native
 from pipeline.runtime.deploy import Site, deploy
@@ -81,20 +84,37 @@ def run_worker(
         _log.warning("The compiled codec is missing, so this runs on fastavro, several times slower.")
     # Until the host takes the signals over, there is nothing to drain.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(f"error: {_STOPPED_EARLY}" if until_caught_up else 0))
-    site = deploy(plan, settings)
+    with notifier_of(plan) as notifier:
+        _run(deploy(plan, settings, announce=notifier.emit), notifier, until_caught_up, gate, cut)
+
+
+def _run(
+    site: Site,
+    notifier: Notifier,
+    until_caught_up: Report | None,
+    gate: Callable[[Site], Gate],
+    cut: Mapping[Partition, int] | None,
+) -> None:
+    plan, settings = site.plan, site.settings
     slot, metrics = Slot(settings.state_dir / plan.name), Metrics()
     feeds = [Feed(site, slot, metrics, projection) for projection in plan.projections.values()]
     reader = gate(site)
     archives = _archive_writers(site, slot, metrics, lambda: bool(until_caught_up) or reader.is_shut)
-    processor = Processor(site, slot, metrics, reader)
-    engines: list[Engine] = [processor, *feeds, *archives]
+    processors: list[Processor] = [Executor(site, metrics, stage) for stage in plan.executors.values()]
+    if plan.stages:
+        processors.insert(0, Processor(site, slot, metrics, reader))
+    engines: list[Engine] = [*processors, *feeds, *archives]
+    metrics.registry.register(notifier)
     port = settings.web_port and _free_port(settings.web_port)
     host = Host(plan.name, slot.path, engines, port, _pages(engines, metrics))
     web = f", metrics at http://127.0.0.1:{port}/metrics" if port else ""
     _log.info("Running %s on %s, state in %s%s", plan.name, settings.brokers, slot.path, web)
 
     def check() -> None:
-        for error in (processor.first_halt(), *(feed.needs_a_person for feed in (*feeds, *archives))):
+        for error in (
+            *map(Processor.first_halt, processors),
+            *(feed.needs_a_person for feed in (*feeds, *archives)),
+        ):
             if error is not None:
                 raise error
 

@@ -2,7 +2,7 @@ from datetime import UTC, datetime
 from decimal import Decimal
 
 from pipeline.testing import Driver
-from topologies.shop import Customer, Order, topology
+from topologies.shop import CartEvent, Customer, Order, SendReminder, topology
 
 
 def order(id, amount, day, hour, minute=0):
@@ -36,3 +36,26 @@ def test_a_late_order_joins_two_sessions():
     assert [row["orders"] for row in driver.rows("sessions")] == [1, 1]
     driver.upsert("orders", order(3, "4.00", 1, 9, 25))
     assert [(row["orders"], row["spent"]) for row in driver.rows("sessions")] == [(3, Decimal("7.00"))]
+
+
+def test_a_cart_with_no_checkout_for_an_hour_gets_one_reminder():
+    driver = Driver(topology, partitions=3, now=datetime(2024, 3, 1, 9, tzinfo=UTC))
+
+    def act(cart, action, at=None):
+        driver.append("carts", CartEvent(cart_id=cart, customer_id=1, action=action, at=at or driver.now))
+
+    began = driver.now
+    act("left", "add")
+    act("bought", "add")
+    driver.advance("30m")
+    act("bought", "checkout")
+    driver.advance("25m")
+    assert driver.commands("reminders") == []
+    driver.advance("10m")
+    assert driver.commands("reminders") == [SendReminder(cart_id="left", customer_id=1)]
+    act("left", "remove", began.replace(minute=1))
+    act("left", "add")
+    driver.crash()
+    driver.advance("3h")
+    assert len(driver.commands("reminders")) == 1
+    assert [outcome.status for outcome in driver.outcomes("reminders")] == ["succeeded"]

@@ -53,7 +53,7 @@ class Subscriber:
         return None
 
     def accepts(self, event: Event) -> bool:
-        """Whether to pass an event of the wanted types to `on_event`. It never runs on the emitter's thread."""
+        """Whether to pass an event of the wanted types to `on_event`. Not on the emitter's thread."""
         return True
 
     def on_event(self, event: Event) -> Awaitable[None] | None:
