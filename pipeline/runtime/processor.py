@@ -75,12 +75,12 @@ class Processor:
         self._site, self._slot, self._metrics = site, slot, metrics
         plan, settings = site.plan, site.settings
         stages: list[Stage] = [executor] if executor else list(plan.stages.values())
-        self.name, group = (executor.name, executor.group) if executor else ("stream", plan.group)
+        self.name, self._group = (executor.name, executor.group) if executor else ("stream", plan.group)
         self.agents, self._stages = [stage.name for stage in stages], {stage.topic: stage for stage in stages}
         # A seat that is taken over keeps its old assignment, so a change of topics must be a new seat.
         seat = f"{slot.id}-{fingerprint(sorted(self._stages))[:6]}"
-        self._membership = Membership(settings, group, self._stages, seat)
-        self._reader = reader or Reader(settings, group)
+        self._membership = Membership(settings, self._group, self._stages, seat)
+        self._reader = reader or Reader(settings, self._group)
         written = [need.name for need in needs(plan) if need.role != "source" and not need.external]
         batch_bytes = min(1_000_000, *(site.deployment.max_bytes[topic] for topic in written))
         self._transactions = Transactions(settings, plan.worker_prefix + slot.id, written, batch_bytes)
@@ -180,7 +180,7 @@ class Processor:
         try:
             # Asked first, so that the state for each of these positions lies before its changelog's end.
             inputs = [holding.input for holding in closed]
-            committed = self._site.cluster.committed(self._site.plan.group, inputs)
+            committed = self._site.cluster.committed(self._group, inputs)
             ends = self._site.cluster.offsets([holding.changelog for holding in closed], "end")
         except BrokerError as error:
             self._housekeeping.check_topics()

@@ -89,6 +89,14 @@ def test_ids_are_the_same_in_every_release():
     assert found == ["61cffdf6fc871b2fedd2c45e6a07c86f", "2ab7c48ce631c3d1d707578a8a4b96a8"]
 
 
+def test_a_noted_key_is_stored_in_a_fixed_format():
+    driver = Driver(sending(once_per="id"))
+    driver.upsert("signups", Signup(id=1, address="a"))
+    driver.flush()
+    stored = driver._machine.tasks["to_commands.jobs", 0].store.scan_prefix(b"\x60")
+    assert [(key.hex(), value) for key, value in stored] == [("60b9661ec8646b1a7dfdef5460280c3a80", b"\1")]
+
+
 def test_a_backfill_notes_its_keys_and_sends_and_runs_nothing():
     topology, seen = sending(once_per="id", max_age="1h"), []
     topology.command("jobs", Mail)(seen.append)
