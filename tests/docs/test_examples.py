@@ -15,8 +15,10 @@ ROOT = Path(__file__).resolve().parents[2]
 PAGES = [
     "README.md",
     "docs/changes.md",
+    "docs/commands.md",
     "docs/event-time.md",
     "docs/formats.md",
+    "docs/notifications.md",
     "docs/steps.md",
     "docs/testing.md",
     "docs/versions.md",
