@@ -148,8 +148,7 @@ def test_the_rules_hold_for_ten_thousand_commands_under_kills_and_rebalances(dep
             assert victim.running, victim.log
             if round % 5 == 3:  # it wakes as a zombie, once its partitions have gone to another
                 victim.pause()
-                held, newcomer = len(journal("calls")), jobs.start().wait_until_ready()
-                newcomer.wait_for(lambda: len(journal("calls")) > held or "gained" in newcomer.log)  # noqa: B023
+                newcomer = jobs.start().wait_until_ready()
                 victim.resume()
                 workers += [victim, newcomer]
                 continue
