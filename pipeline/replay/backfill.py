@@ -119,7 +119,7 @@ class Backfill:
         with databases(self._plan, self._settings) as found:
             for sink, projections in found:
                 for each in projections:
-                    sink.check_ours(table_of(each, each.topic), ownership(self._plan, each, self._settings))
+                    sink.check_ours(table_of(each, each.topic), ownership(self._plan, each, self._cluster))
 
     def _check_schemas(self) -> None:
         """A deploy would refuse these too, but would leave a generation that has to be dropped."""
@@ -221,7 +221,7 @@ class Backfill:
         return Swap(
             altered(shadow, name=projection.node.table),
             shadow,
-            ownership(self._plan, projection, self._settings),
+            ownership(self._plan, projection, self._cluster),
             {number: end for (_, number), end in ends.items()},
         )
 
@@ -326,7 +326,7 @@ class Backfill:
             self._change(withdraw)
             self._await_workers(plan)
             for sink, each in tables:
-                sink.drop(table_of(each), ownership(plan, each, self._settings))
+                sink.drop(table_of(each), ownership(plan, each, self._cluster))
         if not keep:
             remove(self._cluster, belongings(self._cluster, plan))
             self._change(lambda now: replace(now, dropping=None))

@@ -58,7 +58,7 @@ class Reset:
                     )
                     continue
                 try:
-                    sink.drop(table_of(projection), ownership(self._plan, projection, self._settings))
+                    sink.drop(table_of(projection), ownership(self._plan, projection, self._cluster))
                 except ForeignTable as error:
                     left.append(str(error))
         for found in self.belongings:

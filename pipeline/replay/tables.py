@@ -8,12 +8,21 @@ from pipeline.runtime.generations import ReplayError
 from pipeline.settings import Settings
 from pipeline.sinks.swapping import Ours, SwappingSink
 from pipeline.sinks.tables import is_private, sink_of
+from pipeline.transport.cluster import Cluster
 
 
-def ownership(plan: Plan, projection: Projection, settings: Settings) -> Ours:
-    """A table is ours if some generation of this topology fills it, or if it is in the state folder."""
-    private = is_private(projection, settings)
-    return lambda owner: private or owner.startswith((f"{plan.root}.", f"{plan.root}-g"))
+def ownership(plan: Plan, projection: Projection, cluster: Cluster) -> Ours:
+    """A table is ours if it is in the state folder, or some generation of this topology fills it from this
+    cluster. One of the same name on another cluster may well be production's.
+    """
+    private = is_private(projection, cluster.settings)
+
+    def ours(owner: str) -> bool:
+        topic, _, place = owner.partition("@")
+        here = place.partition("/")[0] in (cluster.id, "in-process")
+        return private or (here and topic.startswith((f"{plan.root}.", f"{plan.root}-g")))
+
+    return ours
 
 
 @contextmanager

@@ -42,6 +42,7 @@ class StoredPlan(_Header, omit_defaults=True):
     outline: Outline
     topics: dict[str, TopicInfo]
     starts: dict[str, list[int]]  # for each source, where each partition's first run begins
+    cluster: str
     executor_starts: dict[str, list[int]] = {}
 
 
@@ -211,6 +212,7 @@ def deploy(
         outline(plan),
         {n.name: topics[n.name] for n in wanted if n.role in _BOUND or n.name in read},
         starts,
+        cluster.id,
         executor_starts,
     )
     if store and stored != before:

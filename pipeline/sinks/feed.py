@@ -48,7 +48,7 @@ def deployed_table(site: Site, projection: Projection) -> Table:
 
 
 def stored_table(stored: StoredPlan, projection: Projection) -> Table:
-    return table_of(projection, f"{projection.topic}@{stored.topics[projection.topic].id}")
+    return table_of(projection, f"{projection.topic}@{stored.cluster}/{stored.topics[projection.topic].id}")
 
 
 class Feed:

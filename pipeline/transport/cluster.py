@@ -83,7 +83,7 @@ class Cluster:
         self._watch = ConnectionWatch(settings)
         self._admin = self._open_admin()
         self._any_topic = f"{settings.prefix}pipeline.schemas"  # to ask about, whether it exists or not
-        self._reached = False
+        self._reached, self._id = False, ""
         self._lock = threading.Lock()
         self._producer: Producer | None = None
         self._observing = threading.Lock()
@@ -91,6 +91,12 @@ class Cluster:
 
     def _open_admin(self) -> AdminClient:
         return open_client(AdminClient, admin_config(self.settings) | {"error_cb": self._watch.note})
+
+    @property
+    def id(self) -> str:
+        if not self._reached:
+            self.check()
+        return self._id
 
     def check(self) -> None:
         """Returns once a broker has answered, or says in one line why none does."""
@@ -101,8 +107,8 @@ class Cluster:
         timeout = 0.25
         while (left := deadline - time.monotonic()) > 0.01 and not self._watch.refused:
             with suppress(KafkaException):
-                if self._admin.list_topics(self._any_topic, min(timeout, left)).brokers:
-                    self._reached = True
+                if (found := self._admin.list_topics(self._any_topic, min(timeout, left))).brokers:
+                    self._reached, self._id = True, str(found.cluster_id)
                     return
             self._admin.poll(0.01)
             timeout *= 2

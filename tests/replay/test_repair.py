@@ -1,3 +1,4 @@
+from contextlib import closing
 from datetime import timedelta
 
 import msgspec
@@ -5,6 +6,7 @@ import pytest
 
 from pipeline.runtime.generations import Candidate, Cover, Generations, ReplayError, decode_generations
 from pipeline.sinks import SinkError
+from pipeline.sinks.tables import sink_of, table_of
 from tests.replay.conftest import NOON
 from tests.replay.ledger import Order
 from tests.replay.test_backfill import connect, meanwhile
@@ -52,6 +54,17 @@ def test_reset_refuses_while_a_worker_runs_then_deletes_all_but_the_source_and_o
     fixed = shop.code()
     fixed.catch_up()
     assert fixed.rows("totals") == shop.oracle()
+
+
+def test_reset_spares_a_table_that_the_same_topology_fills_from_another_cluster(open_shop, tmp_path):
+    shop = open_shop(sink=f"sqlite:///{tmp_path}/production.db")
+    code = shop.code()
+    projection = code.plan.projection("totals")
+    with closing(sink_of(projection, code.settings)) as sink:
+        sink.open(table_of(projection, f"{projection.topic}@another-cluster/topic-id"))
+    done = code.command("reset", "--yes", check=False)
+    assert "left alone" in done.stdout + done.stderr
+    assert code.rows("totals") == []
 
 
 def test_reset_spares_archives_that_share_the_state_folder(open_shop, tmp_path):

@@ -14,14 +14,21 @@ PLAN = b"""{
     "format": 1,
     "outline": {"structure": {"source.t": {"merge": "Upsert"}}, "code": {"t.map": "0a1b"}, "python": "3.11"},
     "topics": {"t": {"name": "t", "partitions": 2, "id": "6Ud0cJ1PQdKyNTDHtzfB3w"}},
-    "starts": {"t": [0, 7]}
+    "starts": {"t": [0, 7]},
+    "cluster": "MkU3OEVBNTcwNTJENDM2Qk"
 }"""
 STATUS = '{"format":1,"watermark":5,"horizon":4,"busy":true,"halted":"why","halted_at":9,"changelog":"id"}'
 
 
 def test_the_plan_is_read_and_written_as_it_always_was():
     outline = Outline({"source.t": {"merge": "Upsert"}}, {"t.map": "0a1b"}, "3.11")
-    plan = StoredPlan(1, outline, {"t": TopicInfo("t", 2, "6Ud0cJ1PQdKyNTDHtzfB3w")}, {"t": [0, 7]})
+    plan = StoredPlan(
+        1,
+        outline,
+        {"t": TopicInfo("t", 2, "6Ud0cJ1PQdKyNTDHtzfB3w")},
+        {"t": [0, 7]},
+        "MkU3OEVBNTcwNTJENDM2Qk",
+    )
     assert decode_plan(PLAN, "control") == plan
     written, sample = json.loads(msgspec.json.encode(plan)), json.loads(PLAN)
     assert {name: written[name] for name in sample if name != "outline"}.items() <= sample.items()
