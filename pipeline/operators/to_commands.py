@@ -15,6 +15,7 @@ from pipeline.changelog.halves import DERIVED, Halves, consolidate, digest
 from pipeline.changelog.messages import Outgoing
 from pipeline.changelog.tables import COMMANDED
 from pipeline.errors import RowError
+from pipeline.formats.registry import Registry, confluent_frame
 from pipeline.metrics import Tally
 from pipeline.operators.context import Context, PartitionHalted, Progress
 from pipeline.operators.letters import DeadLetter
@@ -22,6 +23,7 @@ from pipeline.operators.partials import EventTime
 from pipeline.operators.shuffle import Key
 from pipeline.operators.step import Step, pack_checked
 from pipeline.operators.topics import OutputTopic
+from pipeline.records.envelope import command_schema
 from pipeline.records.fields import is_record
 from pipeline.records.keys import Placement, murmur2_partitions
 from pipeline.records.rows import RowCodec
@@ -29,6 +31,7 @@ from pipeline.records.types import RecordType, record_type
 from pipeline.records.wire import CommandEncoder, Delivery, SchemaConflict, SchemaStore
 
 _OVERHEAD = 200  # Kafka's own, for a record and its batch
+_HEADER_BYTES = 10  # Avro's single-object frame
 
 
 @dataclass(frozen=True)
@@ -60,12 +63,17 @@ class ToCommands(Step):
         sending: Sending,
         topic: OutputTopic | None,
         schemas: SchemaStore,
+        registry: Registry | None,
+        generation: int,
     ) -> None:
         super().__init__(name, context)
         self._sending, self._topic, self._schemas, self._codec = sending, topic, schemas, context.codec(type)
+        self._registry = registry
+        # Each generation counts afresh, and must not come to an id that an earlier one has used.
+        self._series = "" if generation == 1 else f"/g{generation}"
         self._key = None if sending.once_per is None else Key.of(type, sending.once_per)
         self._writers: dict[RecordType, tuple[CommandEncoder, Placement]] = {}
-        self._registered: set[RecordType] = set()
+        self._frames: dict[RecordType, bytes | None] = {}
         self._pending: dict[bytes, int] = {}
         self._copies: Counter[bytes] = Counter()
         self._redriven = b""
@@ -96,7 +104,7 @@ class ToCommands(Step):
             place = "{}/{}/{}".format(*context.origin(origin))
         elif self._sending.identity == "serial":
             self._note.serial += 1
-            place = f"{context.stage}/{context.partition}/{self._note.serial}"
+            place = f"{context.stage}/{context.partition}/{self._note.serial}{self._series}"
         identity = digest(b"\0".join((place.encode(), self._redriven, packed)))
         self._copies[identity] += 1
         return identity + self._copies[identity].to_bytes(8)
@@ -133,7 +141,8 @@ class ToCommands(Step):
             return False
         context.succeeded(self.name)
         if record is not None:
-            self._register(record_type(type(command)), origin)
+            if frame := self._register(record_type(type(command)), record.topic, origin):
+                record = record._replace(value=frame + (record.value or b"")[_HEADER_BYTES:])
             context.outgoing.append(record)
             context.count(Tally.COMMANDS_SENT, self.name)
         return command is not None
@@ -167,12 +176,19 @@ class ToCommands(Step):
             [partition] = placement.partitions([command], keys, topic.partitions)
         return Outgoing(topic.name, partition, key, value)
 
-    def _register(self, kind: RecordType, origin: int) -> None:
-        """Only the function's results show which types it makes, so this cannot be done at the start."""
-        if kind not in self._registered:
+    def _register(self, kind: RecordType, topic: str, origin: int) -> bytes | None:
+        """Returns the registry's frame, if there is a registry. Raises BrokerError.
+
+        Only the function's results show which types it makes, so this cannot be done at the start.
+        """
+        if kind not in self._frames:
             try:
                 self._schemas.register(kind.name, kind.version, kind.schema)
             except SchemaConflict as error:
                 raise PartitionHalted(self.context.origin(origin), str(error)) from None
-            self._registered.add(kind)
+            frame, schema = None, command_schema(kind.schema)
+            if self._registry is not None:
+                frame = confluent_frame(self._registry.register(f"{topic}-{schema['name']}", schema))
+            self._frames[kind] = frame
             self._sending.types[kind.name] = kind
+        return self._frames[kind]

@@ -155,7 +155,16 @@ class Wiring:
         if not self._plan.backfilling:
             source = self._plan.topology.name
             topic = OutputTopic(name, deployment.partitions[name], deployment.max_bytes[name], source)
-        return ToCommands(node.name, self._context, node.shape.type, node.sending, topic, deployment.schemas)
+        return ToCommands(
+            node.name,
+            self._context,
+            node.shape.type,
+            node.sending,
+            topic,
+            deployment.schemas,
+            deployment.registry,
+            self._plan.generation,
+        )
 
     def _output(self, node: nodes.OutputNode, inputs: list[Step]) -> None:
         if isinstance(node, nodes.CommandsNode):

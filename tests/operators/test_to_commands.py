@@ -3,7 +3,11 @@ from datetime import datetime, timedelta
 import pytest
 
 from pipeline import Append, Count, DefinitionError, Topology, Tumbling, record
+from pipeline.errors import BrokerError
+from pipeline.formats.registry import confluent_frame
 from pipeline.plan.planner import Plan
+from pipeline.records.envelope import command_schema
+from pipeline.records.types import record_type
 from pipeline.records.wire import read_envelope
 from pipeline.testing import Driver
 from tests.commands.samples import NOW, Mail
@@ -157,3 +161,45 @@ def test_final_windows_need_no_once_per():
 def test_a_wrong_call_is_refused_when_the_topology_is_built(options, message):
     with pytest.raises(DefinitionError, match=message):
         sending(**options)
+
+
+def test_a_new_command_after_a_swap_is_not_taken_for_a_repeat_of_an_equal_one_before_it():
+    topology, seen = Topology("site"), []
+    signups = topology.source("signups", Signup).limit_lateness("0s")
+    hours = signups.aggregate("hours", window=Tumbling("1h"), emit="final", count=Count())
+    hours.map(lambda row: Mail(to="a", text=str(row.count)), into=Mail).to_commands("jobs", lambda mail: mail)
+    topology.command("jobs", Mail)(seen.append)
+    driver = Driver(topology, now=NOW + timedelta(days=1))
+
+    def sign_up(id):
+        driver.upsert("signups", Signup(id=id, address="a", at=NOW + timedelta(hours=id)))
+        driver.flush()
+
+    sign_up(0)
+    sign_up(1)
+    for backfilling in True, False:
+        driver._machine._deploy(Plan(topology, generation=2, backfilling=backfilling))
+        driver.flush()
+    sign_up(2)
+    assert seen == [Mail(to="a", text="1")] * 2
+
+
+def test_commands_take_the_registrys_frame_and_wait_while_it_is_down(monkeypatch):
+    driver, subjects = Driver(sending(once_per="id"), now=NOW), []
+    schema = command_schema(record_type(Mail).schema)
+
+    def register(subject, given):
+        subjects.append((subject, given))
+        if len(subjects) == 1:
+            raise BrokerError("The registry is down.")
+        return 42
+
+    monkeypatch.setattr(driver._machine.registry, "register", register)
+    for id in range(2):
+        driver.upsert("signups", Signup(id=id, address="a"))
+    with pytest.raises(BrokerError):
+        driver.flush()
+    driver.crash()
+    assert (len(driver.commands("jobs")), driver.dead_letters()) == (2, [])
+    assert subjects == [(f"jobs-{schema['name']}", schema)] * 2
+    assert {message.value()[:5] for message in driver._machine.log.records("jobs")} == {confluent_frame(42)}
