@@ -60,4 +60,8 @@ def safe_text(text: str) -> str:
 
 
 def describe(error: BaseException) -> str:
-    return safe_text(f"{type(error).__name__}: {error}")[:4_000]
+    try:
+        text = str(error)
+    except Exception:  # a user's own class, which must not take the worker down with it
+        text = "(its __str__ failed)"
+    return safe_text(f"{type(error).__name__}: {text}")[:4_000]

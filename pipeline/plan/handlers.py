@@ -139,8 +139,9 @@ def _adapt(function: Callable[..., Any]) -> Callable[[Any, Any], Any] | None:
             return False
         return True
 
-    if "context" in signature.parameters and takes(None, context=None):
-        return lambda command, context: function(command, context=context)
+    named = (name for name in ("context", "ctx") if name in signature.parameters)
+    if (name := next(named, "")) and takes(None, **{name: None}):
+        return lambda command, context: function(command, **{name: context})
     if takes(None):
         return lambda command, _: function(command)
     return function if takes(None, None) else None

@@ -318,3 +318,31 @@ def test_a_type_has_one_handler_and_a_topic_one_kind_of_record():
     topology.source("jobs", Mail).materialize("mail")
     with pytest.raises(DefinitionError, match="both commands and rows"):
         Plan(topology)
+
+
+def test_an_error_that_cannot_be_printed_is_a_failure_like_any_other():
+    class Unprintable(Exception):
+        def __str__(self):
+            return self.reason
+
+    def handler(command):
+        raise Unprintable
+
+    driver = handling(handler, retries=0)
+    driver.send("jobs", Mail(to="a"))
+    [outcome] = driver.outcomes("jobs")
+    assert outcome.status == "failed" and outcome.error.startswith("Unprintable")
+
+
+def test_an_optional_parameter_gets_the_context_only_if_it_is_named_for_it():
+    seen = []
+    for handler in (
+        lambda command, context=None: seen.append(context.id),
+        lambda command, ctx=None: seen.append(ctx.id),
+        lambda command, *, ctx: seen.append(ctx.id),
+        lambda command, other="kept": seen.append(other),
+    ):
+        driver = handling(handler)
+        driver.send("jobs", Mail(to="a"), id="1")
+        driver.flush()
+    assert seen == ["1", "1", "1", "kept"]
