@@ -37,6 +37,7 @@ class Lane:
         self._queue: SimpleQueue[Event | threading.Event | None] = SimpleQueue()
         # Reentrant, since a signal handler may emit while its thread holds it.
         self._dropping = threading.RLock()
+        self._marks: set[threading.Event] = set()  # in the queue, where they take no event's room
         self._abandoned = threading.Event()
         self._started = False
         self._warned: dict[str, float] = {}
@@ -46,10 +47,10 @@ class Lane:
 
     @property
     def queued(self) -> int:
-        return self._queue.qsize()
+        return max(self._queue.qsize() - len(self._marks), 0)
 
     def offer(self, event: Event) -> bool:
-        if self._queue.qsize() < self.policy.capacity:
+        if self._queue.qsize() - len(self._marks) < self.policy.capacity:
             self._queue.put(event)
             return True
         with self._dropping:
@@ -64,7 +65,8 @@ class Lane:
 
     def mark(self) -> threading.Event:
         """Something that is set once all that is queued now has been dealt with."""
-        self._queue.put(reached := threading.Event())
+        self._marks.add(reached := threading.Event())
+        self._queue.put(reached)
         return reached
 
     def end(self) -> None:
@@ -86,6 +88,7 @@ class Lane:
             self._warn("could not start, and will try again at each event", error)
         while (item := self._queue.get()) is not None:
             if isinstance(item, threading.Event):
+                self._marks.remove(item)
                 item.set()
             elif self._abandoned.is_set():
                 with self._dropping:

@@ -95,7 +95,7 @@ class Notifier:
             try:
                 self.subscribe(point.load()())
                 found.append(point.name)
-            except Exception:
+            except (Exception, SystemExit):
                 _log.exception("The subscriber %s (%s) could not be loaded.", point.name, point.value)
         return found
 

@@ -1,5 +1,6 @@
 """The subscriber interface. One class serves in the emitting process and behind a topic."""
 
+import inspect
 from collections.abc import Awaitable, Mapping, Sequence
 from datetime import datetime
 from typing import Any
@@ -71,6 +72,10 @@ def wanted_types(subscriber: object) -> list[RecordType]:
         raise DefinitionError(f"A subscriber is an instance of a subclass of Subscriber, not {subscriber!r}.")
     if getattr(subscriber.on_event, "__func__", None) is Subscriber.on_event:
         raise DefinitionError(f"Subscriber {subscriber.name} needs a method `on_event(self, event)`.")
+    if inspect.iscoroutinefunction(subscriber.accepts):
+        raise DefinitionError(
+            f"`accepts` of subscriber {subscriber.name} cannot be async. Make that check in `on_event`."
+        )
     if not isinstance(subscriber.types, list | tuple | set | frozenset):
         raise DefinitionError(f"The `types` of subscriber {subscriber.name} is a list of record classes.")
     return [record_type(cls) for cls in subscriber.types]

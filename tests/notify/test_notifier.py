@@ -193,3 +193,35 @@ def test_a_wrapped_store_emits_only_after_success_and_is_otherwise_itself(caplog
 def test_the_published_schemas_match_the_code(cls):
     type = record_type(cls)
     assert json.loads((ROOT / "schemas" / type.name / f"v{type.version}.avsc").read_text()) == type.schema
+
+
+def test_an_async_filter_is_refused_since_it_would_let_everything_pass():
+    class Picky(Recorder):
+        async def accepts(self, event):
+            return False
+
+    with pytest.raises(DefinitionError, match="`accepts`"):
+        Notifier([Picky()])
+
+
+def test_an_entry_point_that_exits_does_not_end_the_host(tmp_path, monkeypatch, caplog):
+    (tmp_path / "quitter.py").write_text("raise SystemExit('no settings')")
+    (info := tmp_path / "quitter-1.dist-info").mkdir()
+    (info / "METADATA").write_text("Name: quitter\nVersion: 1\n")
+    (info / "entry_points.txt").write_text("[test.quitters]\nquitter = quitter:Quitter\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    with Notifier() as notifier:
+        assert notifier.discover("test.quitters") == []
+    assert "quitter:Quitter" in caplog.text
+
+
+def test_flushes_that_time_out_take_no_room_from_events():
+    gate, begun = threading.Event(), threading.Event()
+    with Notifier([Recorder(act=lambda event: (begun.set(), gate.wait()))], capacity=2) as notifier:
+        notifier.emit(Ping())
+        wait_for(begun.is_set)
+        flushed = [notifier.flush("0s") for _ in range(5)]
+        queued = [notifier.emit(Ping()) for _ in range(3)]
+        gate.set()
+        assert notifier.flush()
+    assert not any(flushed) and queued == [True, True, False]
