@@ -152,6 +152,17 @@ class Plan:
             return self.prefix + node.topic + self._suffix
         return node.topic if node.external else self.prefix + node.topic
 
+    def left_behind(self) -> list[str]:
+        """A warning for each subscriber that reads the output of an earlier generation."""
+        earlier = ["", *(f"-g{number}" for number in range(2, self.generation))] if self._suffix else []
+        moved = {self.prefix + out.topic + suffix: out.topic for out in self.outputs for suffix in earlier}
+        return [
+            f"{node.name} reads {topic}, which generation {self.generation} does not write. To hear its "
+            f'output, from the beginning, subscribe to "{moved[topic]}{self._suffix}" under a new name.'
+            for node in self.topology._handlers.executors.values()
+            if (topic := self.topic_of(node)) in moved
+        ]
+
     def of_generation(self, generation: int, *, backfilling: bool = False) -> "Plan":
         return Plan(self.topology, self.prefix, generation=generation, backfilling=backfilling)
 

@@ -175,7 +175,7 @@ def deploy(
         _check_topics(plan, recorded, cluster.describe(topic.name for topic in recorded))
     schemas = TopicSchemas(cluster, settings)
     history = read_history(cluster, plan, schemas)
-    for warning in check_versions(plan, history):
+    for warning in (*check_versions(plan, history), *plan.left_behind()):
         _log.warning("%s", warning)
     registry = open_registry(settings)
     frames = register_frames(plan, registry)

@@ -1,6 +1,7 @@
 import pytest
 
 from pipeline import DefinitionError, PipelineError, Subscriber, Topology
+from pipeline.plan.planner import Plan
 from pipeline.testing import Driver
 from tests.commands.samples import NOW, Mail, Ping
 
@@ -67,3 +68,15 @@ def test_a_subscriber_needs_types_a_name_of_its_own_and_a_start_that_works():
         topology.subscribe("others", Flaky())
     with pytest.raises(PipelineError, match="Flaky could not start: ZeroDivisionError"):
         Driver(topology)
+
+
+def test_a_subscriber_that_a_swap_leaves_on_the_old_output_is_warned_of():
+    topology = Topology("post")
+    topology.source("drafts", Mail).to_topic("sent")
+    topology.subscribe("sent", Flaky())
+    topology.subscribe("sent-g2", Flaky(), name="moved")
+    assert Plan(topology).left_behind() == []
+    [warning] = Plan(topology, generation=2).left_behind()
+    assert "subscriber.Flaky" in warning and '"sent-g2"' in warning
+    assert Plan(topology, generation=2, backfilling=True).left_behind() == [warning]
+    assert len(Plan(topology, generation=3).left_behind()) == 2
