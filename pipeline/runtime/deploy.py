@@ -158,6 +158,13 @@ def _earliest(cluster: Cluster, topic: TopicInfo) -> list[int]:
     return [offset for _, offset in sorted(offsets.items())]
 
 
+def _executor_start(cluster: Cluster, before: StoredPlan | None, name: str, topic: TopicInfo) -> list[int]:
+    """What is stored under the name may be for another topic, and must not skip any of this one."""
+    earliest = _earliest(cluster, topic)
+    begun = before.executor_starts.get(name, []) if before and topic.name in before.topics else []
+    return list(map(min, begun, earliest)) if len(begun) == len(earliest) else earliest
+
+
 def deploy(
     plan: Plan,
     settings: Settings,
@@ -201,9 +208,8 @@ def deploy(
     record(cluster, plan, history, news(plan, history) if store else ())
     known = before.starts if before else first_starts or {}
     starts = {name: known.get(name) or _start(cluster, node, topics[name]) for name, node in sources.items()}
-    begun = before.executor_starts if before else {}
     executor_starts = {
-        name: begun.get(name) or _earliest(cluster, topics[stage.topic])
+        name: _executor_start(cluster, before, name, topics[stage.topic])
         for name, stage in plan.executors.items()
     }
     read = {stage.topic for stage in (*plan.stages.values(), *plan.executors.values())}

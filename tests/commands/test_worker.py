@@ -7,12 +7,15 @@ from pathlib import Path
 
 import pytest
 
-from pipeline import CommandOutcome, KafkaSubscriber, Notifier, record
+from pipeline import CommandOutcome, KafkaSubscriber, Notifier, Topology, record
 from pipeline.notify.worker import announce_swap
+from pipeline.plan.planner import Plan
+from pipeline.runtime.deploy import deploy
 from pipeline.runtime.reports import decode_reports
 from pipeline.transport.schemas import TopicSchemas
-from tests.commands.journalled import AsyncJob, Job
+from tests.commands.journalled import AsyncJob, Job, Listener
 from tests.commands.samples import Ping
+from tests.commands.welcoming import Member
 from tests.servers.waiting import wait_for
 
 TOPOLOGY = Path(__file__).with_name("journalled.py")
@@ -103,6 +106,76 @@ def test_a_kill_makes_a_claimed_command_unknown_and_a_stop_lets_it_finish(jobs, 
         ("succeeded", 2),
         ("succeeded", 1),
     ]
+
+
+def test_a_failed_commit_neither_repeats_a_call_under_way_nor_loses_its_result(jobs, journal, tmp_path):
+    def fail_a_commit(when, cause):
+        (tmp_path / "order").write_text(when)
+        order = (tmp_path / "order").rename(tmp_path / "fail")
+        cause()
+        worker.wait_for(lambda: not order.exists(), "the commit to fail")
+
+    gates = {when: tmp_path / when for when in ("before", "after")}
+    with jobs.publisher() as publisher:
+        for when, gate in gates.items():
+            for delivery in "at_most_once", "at_least_once":
+                id = f"{when}-{delivery}"
+                publisher.send("jobs", Job(key=id, gate=str(gate)), id=id, delivery=delivery)
+        publisher.flush()
+        worker = jobs.start(launcher="tests.commands.failing_commits")
+        worker.wait_for(lambda: len(journal("calls")) == 4, "the calls to begin")
+        fail_a_commit("before", lambda: publisher.send("jobs", Job(key="quick"), id="quick").wait())
+        worker.wait_for(lambda: "quick" in statuses(jobs), "the tasks to be restored")
+    for count, (when, gate) in zip((3, 5), gates.items(), strict=True):
+        fail_a_commit(when, gate.touch)
+        worker.wait_for(lambda: len(statuses(jobs)) == count, "the outcomes")  # noqa: B023
+    assert worker.terminate() == 0
+    assert [outcome.status for outcome in outcomes(jobs)] == ["succeeded"] * 5
+    assert len(journal("calls")) == 5
+
+
+def test_a_backfill_sends_and_runs_nothing_and_nothing_is_sent_twice_after_its_swap(
+    deployment, journal, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("JOURNAL", str(tmp_path))
+    site = deployment(TOPOLOGY.with_name("welcoming.py"))
+
+    def done():
+        heard = [words[0] for words in journal("events") if words != ["closed"]]
+        sent = list(site.cluster.read(site.settings.prefix + "jobs"))
+        return len(sent), sorted(key for (key,) in journal("calls")), sorted(heard)
+
+    with site.publisher() as publisher:
+        publisher.upsert("members", Member(name="ann"))
+        publisher.append("events", Job(key="early"))
+        publisher.flush()
+        site.catch_up()
+        publisher.send("jobs", Job(key="waiting"))
+        publisher.append("events", Job(key="waiting"))
+        publisher.flush()
+        site.command("backfill", "--swap", "--yes")
+        assert done() == (2, ["ann"], ["early"])
+        publisher.upsert("members", Member(name="ann", visits=1))
+        publisher.upsert("members", Member(name="bob"))
+    site.catch_up()
+    assert done() == (3, ["ann", "bob", "waiting"], ["early", "waiting"])
+
+
+def test_a_subscriber_that_is_moved_to_another_topic_begins_at_that_topics_start(jobs):
+    def starts(topic):
+        topology = Topology("moving")
+        topology.subscribe(topic, Listener())
+        site = deploy(Plan(topology, jobs.settings.prefix), jobs.settings)
+        return site.stored.executor_starts["subscriber.Listener"]
+
+    with jobs.publisher() as publisher:
+        for topic in "old", "new":
+            for number in range(10):
+                publisher.append(topic, Job(key=str(number)))
+    old = [(jobs.settings.prefix + "old", number) for number in range(2)]
+    jobs.cluster.purge(jobs.cluster.offsets(old, "end"))
+    assert sum(starts("old")) == 10
+    assert starts("new") == [0, 0]
 
 
 def test_a_halt_and_a_swap_are_announced(jobs, journal):
