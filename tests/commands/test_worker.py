@@ -155,6 +155,7 @@ def test_a_backfill_sends_and_runs_nothing_and_nothing_is_sent_twice_after_its_s
         publisher.flush()
         site.command("backfill", "--swap", "--yes")
         assert done() == (2, ["ann"], ["early"])
+        assert [type for type, *_ in journal("announced")].count("pipeline.BackfillSwapped") == 1
         publisher.upsert("members", Member(name="ann", visits=1))
         publisher.upsert("members", Member(name="bob"))
     site.catch_up()
