@@ -103,8 +103,11 @@ def test_a_zombie_changes_nothing_unless_fencing_is_switched_off(crew, trade, fe
     woken_at = len(zombie.log)
     zombie.resume()
     zombie.wait_for(lambda: "given up" in zombie.log[woken_at:], "it to learn that it has lost its tasks")
-    crew.wait_until_caught_up()
-    assert (trade.differences() == {}) == fencing
+    if fencing:
+        crew.wait_until_caught_up()
+        assert trade.differences() == {}
+    else:  # It has also wound the group's positions back, so the workers may never seem to catch up.
+        zombie.wait_for(trade.differences, "rows that were right to go wrong")
 
 
 def test_a_zombie_that_wakes_with_old_rows_in_hand_writes_none_to_postgresql(
