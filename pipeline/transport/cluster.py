@@ -38,7 +38,7 @@ from pipeline.durations import to_micros
 from pipeline.errors import BrokerError
 from pipeline.settings import Settings
 from pipeline.transport.config import admin_config, consumer_config, producer_config
-from pipeline.transport.failures import ConnectionWatch, is_passing, open_client
+from pipeline.transport.failures import ConnectionWatch, is_passing, look_up, open_client
 
 T = TypeVar("T")
 Partition = tuple[str, int]
@@ -283,6 +283,7 @@ class Cluster:
             producer = self._producer
         reports: list[tuple[KafkaError | None, Message]] = []
         try:
+            look_up(producer, topic)
             place = -1 if partition is None else partition
             producer.produce(topic, value, key, place, lambda *report: reports.append(report))
             while not reports:
@@ -341,6 +342,7 @@ class Cluster:
         ours |= {} if committed else {"isolation.level": "read_uncommitted"}
         consumer = open_client(Consumer, consumer_config(self.settings, **ours))
         try:
+            look_up(consumer, topic)
             consumer.assign([TopicPartition(topic, n, starts.get(n, OFFSET_BEGINNING)) for n in ends])
             silences = 0
             while ends:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, TypeVar
 
 from confluent_kafka import KafkaError, KafkaException
@@ -50,6 +51,12 @@ def open_client(kind: Callable[[dict[str, Any]], Client], config: dict[str, Any]
             f"The Kafka properties do not work: {_one_line(failure.args[0])}. "
             "Check PIPELINE_KAFKA_* and [kafka] in pipeline.toml."
         ) from None
+
+
+def look_up(client: Any, topic: str) -> None:
+    """Without this, a client's first use of a topic waits up to a second for its next scan of topics."""
+    with suppress(KafkaException):
+        client.list_topics(topic, 1)
 
 
 class ConnectionWatch:

@@ -13,7 +13,7 @@ from pipeline.records.columns import run_ends
 from pipeline.settings import Settings
 from pipeline.transport.cluster import Partition
 from pipeline.transport.config import consumer_config
-from pipeline.transport.failures import ConnectionWatch, is_forbidden, open_client
+from pipeline.transport.failures import ConnectionWatch, is_forbidden, look_up, open_client
 
 _SILENCE = 15.0
 
@@ -36,10 +36,8 @@ class Reader:
         """Read from `position`, or if it is None, from the oldest record. Anything prefetched is dropped."""
         self.stop([partition])
         if (topic := partition[0]) not in self._looked_up:
-            # Otherwise the first fetch would wait up to a second for the client's next scan of topics.
             self._looked_up.add(topic)
-            with suppress(KafkaException):
-                self._consumer.list_topics(topic, 1)
+            look_up(self._consumer, topic)
         offset = OFFSET_BEGINNING if position is None else position
         self._consumer.incremental_assign([TopicPartition(*partition, offset)])
         self._reading[partition], self._unheard[partition] = position, time.monotonic()
