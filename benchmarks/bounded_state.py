@@ -29,7 +29,7 @@ minutes.materialize("sales")
 
 
 def fill(brokers: str, prefix: str, records: int) -> None:
-    """A publisher makes the topic with the first order. The rest go in bulk, which takes a third of the time."""
+    """A publisher makes the topic with the first order. The rest go in bulk, which is quicker."""
     rest = orders(records)
     with Publisher(brokers, prefix=prefix) as publisher:
         publisher.append("orders", next(rest))

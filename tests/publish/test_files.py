@@ -146,7 +146,7 @@ def test_parquet_and_zstd_are_read_through_pyarrow(read):
 
 def test_parquet_without_pyarrow_says_what_to_install(read, monkeypatch):
     monkeypatch.setitem(sys.modules, "pyarrow.parquet", None)
-    with pytest.raises(FileError, match="pip install pyarrow"):
+    with pytest.raises(FileError, match=r"pip install .changelog-pipeline\[parquet\]"):
         read(b"PAR1\x15")
 
 
