@@ -4,7 +4,12 @@ import sys
 
 from setuptools import Extension, setup
 
-MODULES = ["pipeline.data._native", "pipeline.keyspace.kvrocks._fast_path", "pipeline.publish._fast_path"]
+MODULES = [
+    "pipeline.data._native",
+    "pipeline.kafka._bulk",
+    "pipeline.keyspace.kvrocks._fast_path",
+    "pipeline.publish._fast_path",
+]
 
 
 def extensions() -> list[Extension]:

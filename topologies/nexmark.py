@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable
 from datetime import datetime
 from typing import Any
 
-from pipeline import Append, Stream, Table, Topology, record
+from pipeline import Append, Changelog, Stream, Table, Topology, record
 
 
 @record("nexmark.Person", primary_key="id", time="dateTime")
@@ -166,11 +166,15 @@ def nexmark(
     names: Iterable[str] = QUERIES,
     *,
     append_only: bool = False,
+    with_old_rows: bool = False,
     output: Callable[[str, Stream[Any]], None] = store,
     name: str = "nexmark",
 ) -> Topology:
-    """The suite's own input is append-only. Saying so lets steps keep less, and rules out corrections."""
-    topology, merge = Topology(name), Append() if append_only else None
+    """The suite's own input is append-only. Saying so lets steps keep less, and rules out corrections.
+
+    If each correction comes `with_old_rows`, the sources need not keep any.
+    """
+    topology, merge = Topology(name), Append() if append_only else Changelog() if with_old_rows else None
     topology.source("person", Person, merge=merge, watermark_delay="4s")
     topology.source("auction", Auction, merge=merge, watermark_delay="4s")
     bids = topology.source("bid", Bid, merge=merge, watermark_delay="4s")

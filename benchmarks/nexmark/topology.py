@@ -8,5 +8,9 @@ _NAME = os.environ.get("BENCH_NAME", "nexmark")
 _QUERY, *_VARIANT = os.environ.get("BENCH_QUERY", "q0").split("-")
 
 topology = nexmark(
-    [_QUERY], append_only="corrected" not in _VARIANT, output=lambda _, rows: rows.to_topic(_NAME), name=_NAME
+    [_QUERY],
+    append_only="corrected" not in _VARIANT,
+    with_old_rows=True,
+    output=lambda _, rows: rows.to_topic(_NAME),
+    name=_NAME,
 )

@@ -69,7 +69,11 @@ TRIALS = {trial.name: trial for suite in SUITES.values() for trial in suite}
 def _our_delta(trial: Trial, name: str, keys: list[Any], values: list[Any]) -> Delta:
     results: list[Any] = []
     nexmark(
-        [trial.query], append_only=not trial.corrected, output=lambda _, rows: results.append(rows), name=name
+        [trial.query],
+        append_only=not trial.corrected,
+        with_old_rows=True,
+        output=lambda _, rows: results.append(rows),
+        name=name,
     )
     changes = ChangeDecoder(results[0]._node.type, MemorySchemas()).decode(values)
     for error in changes.failures.values():

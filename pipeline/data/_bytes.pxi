@@ -1,4 +1,5 @@
-# Reading and writing primitives. Input is touched only through `take` and `get_long`, which check its end.
+# Reading and writing primitives. Input is touched only through `try_take` and `try_long`, which check its end.
+# They raise nothing, so that the C compiler puts them in line.
 
 cdef extern from "Python.h":
     const char* utf8_or_null "PyUnicode_AsUTF8AndSize" (object, Py_ssize_t*)
@@ -21,13 +22,18 @@ cdef inline int start_input(Input* source, bytes data, Py_ssize_t start) except 
     return 0
 
 
-cdef inline const uint8_t* take(Input* source, int64_t size) except NULL:
-    if size < 0:
-        raise DecodeError("a length is negative")
-    if size > source.end - source.at:
-        raise DecodeError("the data ends too soon")
+cdef inline const uint8_t* try_take(Input* source, int64_t size) noexcept:
+    if not 0 <= size <= source.end - source.at:
+        return NULL
     source.at += size
     return source.at - size
+
+
+cdef inline const uint8_t* take(Input* source, int64_t size) except NULL:
+    cdef const uint8_t* data = try_take(source, size)
+    if data == NULL:
+        raise DecodeError("a length is negative" if size < 0 else "the data ends too soon")
+    return data
 
 
 cdef inline bint take_prefix(Input* source, bytes prefix) noexcept:
@@ -38,20 +44,32 @@ cdef inline bint take_prefix(Input* source, bytes prefix) noexcept:
     return True
 
 
-cdef inline int64_t get_long(Input* source) except? -1:
+cdef inline bint try_long(Input* source, int64_t* found) noexcept:
+    """If it fails, it stays at the byte that it could not take."""
+    cdef const uint8_t* at = source.at
     cdef uint64_t number = 0
     cdef int shift = 0
-    cdef uint8_t byte
-    while source.at < source.end:
-        byte = source.at[0]
-        source.at += 1
-        if shift == 63 and byte > 1:
-            raise DecodeError("a number is longer than 64 bits")
-        number |= <uint64_t>(byte & 0x7F) << shift
-        if byte < 0x80:
-            return <int64_t>(number >> 1) ^ -<int64_t>(number & 1)
-        shift += 7
-    raise DecodeError("the data ends too soon")
+    while at < source.end and (shift < 63 or at[0] <= 1):
+        number |= <uint64_t>(at[0] & 0x7F) << shift
+        if at[0] < 0x80:
+            source.at, found[0] = at + 1, <int64_t>(number >> 1) ^ -<int64_t>(number & 1)
+            return True
+        at, shift = at + 1, shift + 7
+    source.at = at
+    return False
+
+
+cdef inline bint try_sized(Input* source) noexcept:
+    """Pass a string."""
+    cdef int64_t size = 0
+    return try_long(source, &size) and try_take(source, size) != NULL
+
+
+cdef inline int64_t get_long(Input* source) except? -1:
+    cdef int64_t number = 0
+    if not try_long(source, &number):
+        raise DecodeError("a number is longer than 64 bits" if source.at < source.end else "the data ends too soon")
+    return number
 
 
 cdef inline Py_ssize_t get_choice(Input* source, Py_ssize_t count, str what) except -1:
@@ -106,6 +124,17 @@ cdef inline int finish(Input* source) except -1:
     return 0
 
 
+cdef inline uint8_t* place_long(uint8_t* at, int64_t number) noexcept:
+    """There must be room for ten bytes. Returns where it ends."""
+    cdef uint64_t rest = (<uint64_t>number << 1) ^ <uint64_t>(number >> 63)
+    while rest > 0x7F:
+        at[0] = <uint8_t>rest | 0x80
+        at += 1
+        rest >>= 7
+    at[0] = <uint8_t>rest
+    return at + 1
+
+
 # One for each call, never shared: user code that runs mid-row may let another thread in.
 @cython.final
 @cython.freelist(4)
@@ -155,14 +184,9 @@ cdef class Output:
         return self.put(data, size)
 
     cdef inline int put_long(self, int64_t number) except -1:
-        cdef uint64_t rest = (<uint64_t>number << 1) ^ <uint64_t>(number >> 63)
-        cdef uint8_t* at = self.claim(10)
-        while rest > 0x7F:
-            at[0] = <uint8_t>rest | 0x80
-            at += 1
-            rest >>= 7
-        at[0] = <uint8_t>rest
-        self.size = at + 1 - self.data
+        if self.capacity - self.size < 10:
+            self.grow(10)
+        self.size = place_long(self.data + self.size, number) - self.data
         return 0
 
     cdef inline int put_little(self, uint64_t bits, int size) except -1:

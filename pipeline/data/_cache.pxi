@@ -1,15 +1,26 @@
 # The cache in front of local state. dataflow/state/cache.py says what it does, and has the same in Python.
 # Entries lie one after another in a buffer, so there is no object to count, collect or free for each.
 
-from cpython.dict cimport PyDict_GetItemWithError
+from cpython.dict cimport PyDict_GetItemWithError, PyDict_Next
 from libc.stdlib cimport calloc, free, qsort, realloc
 from libc.string cimport memset
+
+
+cdef extern from *:
+    void prefetch "__builtin_prefetch" (const void* at) noexcept nogil
 
 
 cdef struct CacheEntry:  # its key follows, and then room for its value
     uint64_t owner
     uint32_t key_size, room
-    int64_t value_size  # -1 if the key is absent
+    int64_t value_size  # or one of these two
+
+
+cdef enum:
+    ABSENT_VALUE = -1
+    UNKEPT_VALUE = -2
+    LARGEST_WRITTEN = 1024
+    KEYS_AHEAD = 8
 
 
 cdef struct CacheSlot:
@@ -144,12 +155,15 @@ cdef class Cache:
         if self.newer.slots != NULL:
             memset(self.newer.slots, 0, self.newer.slot_count * sizeof(CacheSlot))
 
-    cdef int put(self, uint64_t owner, bytes key, bytes value, uint32_t code) except -1:
+    cdef int put(self, uint64_t owner, bytes key, bytes value, uint32_t code, bint written) except -1:
         cdef size_t key_size = PyBytes_GET_SIZE(key), room = 0 if value is None else PyBytes_GET_SIZE(value)
         cdef Generation* held = &self.newer
         cdef CacheEntry* entry = entry_of(held, owner, key, code)
         cdef CacheSlot* slot
         cdef size_t size, slots
+        cdef int64_t value_size = ABSENT_VALUE if value is None else room
+        if written and room > LARGEST_WRITTEN and (entry == NULL or entry.room < room):
+            room, value_size = 0, UNKEPT_VALUE
         if entry == NULL or entry.room < room:
             # A value that has grown is likely to grow again.
             size = (sizeof(CacheEntry) + key_size + room + (0 if entry == NULL else room // 4) + 7) // 8 * 8
@@ -168,22 +182,35 @@ cdef class Cache:
             entry = entry_in(held, slot)
             entry.owner, entry.key_size, entry.room = owner, key_size, size - sizeof(CacheEntry) - key_size
             memcpy(entry + 1, PyBytes_AS_STRING(key), key_size)
-        entry.value_size = -1
-        if value is not None:
-            entry.value_size = room
+        entry.value_size = value_size
+        if room:
             memcpy(<char*>(entry + 1) + key_size, PyBytes_AS_STRING(value), room)
         return 0
 
-    def keep(self, uint64_t owner, dict entries not None):
+    cdef int expect(self, uint64_t owner, key) except -1:
+        """Each key misses the CPU's cache twice, and the misses of several can overlap."""
+        cdef uint64_t code = owned_hash(owner, only_bytes(key))
+        prefetch(self.word(code))
+        prefetch(self.newer.slots + (<uint32_t>code & (self.newer.slot_count - 1) if self.newer.count else 0))
+        return 0
+
+    def keep(self, uint64_t owner, dict entries not None, bint written=False):
         cdef uint64_t code
+        cdef Py_ssize_t ahead = 0, passed = 0
+        cdef PyObject* coming
+        cdef PyObject* its_value
         if not self.limit:
             return
         for key, value in entries.items():
+            while passed < KEYS_AHEAD and PyDict_Next(entries, &ahead, &coming, &its_value):
+                passed += self.expect(owner, <object>coming) + 1
+                prefetch(its_value)
+            passed -= 1
             code = owned_hash(owner, only_bytes(key))
             if value is not None:
                 only_bytes(value)
                 self.mark(code)
-            self.put(owner, <bytes>key, <bytes>value, <uint32_t>code)
+            self.put(owner, <bytes>key, <bytes>value, <uint32_t>code, written)
 
     def note(self, uint64_t owner, list keys not None):
         for key in keys:
@@ -195,6 +222,8 @@ cdef class Cache:
         cdef CacheEntry* entry
         cdef uint64_t code
         for key in keys:
+            if len(found) + KEYS_AHEAD < len(keys):
+                self.expect(owner, keys[len(found) + KEYS_AHEAD])
             written = PyDict_GetItemWithError(staged, only_bytes(key))
             if written != NULL:
                 found.append(<object>written)
@@ -207,7 +236,7 @@ cdef class Cache:
             entry = entry_of(&self.newer, owner, <bytes>key, <uint32_t>code)
             if entry == NULL:
                 entry = entry_of(&self.older, owner, <bytes>key, <uint32_t>code)
-            if entry == NULL:
+            if entry == NULL or entry.value_size == UNKEPT_VALUE:
                 unknown.append(len(found))
             if entry == NULL or entry.value_size < 0:
                 found.append(None)

@@ -105,6 +105,24 @@ def vector_micros(vector, int64_t less, int64_t pane, otherwise):
     return found
 
 
+@cython.boundscheck(True)
+def vector_latest(vector, list weights not None, otherwise):
+    cdef Cells cells = vector if type(vector) is Cells and (<Cells>vector).kind == TIMESTAMP else None
+    cdef Py_ssize_t index
+    cdef int64_t most = INT64_MIN
+    if len(weights) != len(vector):
+        raise ValueError("the columns differ in length")
+    if cells is None:
+        times = vector_micros(vector, 0, 1, otherwise)
+        return max([time for time, weight in zip(times, weights) if weight > 0], default=None)
+    for index in range(cells.size):
+        if cells.cell[index].at == NULL:
+            otherwise(None)
+        elif cells.cell[index].number > most and weights[index] > 0:
+            most = cells.cell[index].number
+    return None if most == INT64_MIN else most
+
+
 def vector_of_times(micros, otherwise):
     cdef tuple counts = tuple(micros)
     cdef Cells made = new_cells(TIMESTAMP, len(counts), None)
@@ -119,14 +137,15 @@ def vector_of_times(micros, otherwise):
 
 cdef inline bint is_ascii(const uint8_t* data, Py_ssize_t size) noexcept:
     cdef uint64_t bits = 0, word = 0
-    cdef Py_ssize_t at = 0
-    while at + 8 <= size:
-        memcpy(&word, data + at, 8)
-        bits |= word
-        at += 8
-    while at < size:
-        bits |= data[at]
-        at += 1
+    cdef Py_ssize_t at
+    if size < 8:
+        for at in range(size):
+            bits |= data[at]
+    else:
+        memcpy(&bits, data + size - 8, 8)
+        for at in range(0, size - 8, 8):
+            memcpy(&word, data + at, 8)
+            bits |= word
     return not bits & 0x8080808080808080ULL
 
 
@@ -137,119 +156,147 @@ cdef inline Step bare_step(Step step):
     return step
 
 
-cdef list new_vectors(Step record, Py_ssize_t capacity, object owner):
-    cdef list vectors = []
-    cdef Step step
-    cdef Cells cells
-    if record.kind != RECORD:
-        raise TypeError("the codec is not that of a record")
-    for child in record.children:
-        step = bare_step(<Step>child)
-        if step.kind in (LONG, TIMESTAMP, STRING) or (step.kind == DECIMAL and step.node.precision <= 18):
-            cells = new_cells(step.kind, capacity, owner)
-            cells.scale = step.scale
-            vectors.append(cells)
-        else:
-            vectors.append([])
-    return vectors
+cdef struct Field:
+    Cell* next  # NULL if its values are objects
+    Kind kind
+    int null_branch  # -1 if it has none
+    PyObject* step
+    PyObject* vector
 
 
-cdef int scan_row(Step record, Input* source, list vectors) except -1:
-    """Add a row, or with no source a row of nulls, to vectors that have room. It checks all that `read` does."""
-    cdef Py_ssize_t position
-    cdef PyObject* step
-    cdef PyObject* vector
-    cdef Cell* cell
-    cdef Input text
-    if source != NULL:
-        source.empty_items = 0
-    for position in range(record.count):
-        step, vector = <PyObject*>record.children[position], <PyObject*>vectors[position]
-        if type(<object>vector) is list:
-            (<list>vector).append(None if source == NULL else read(<Step>step, source, 1))
-            continue
-        cell = (<Cells>vector).cell + (<Cells>vector).size
-        cell.at, cell.number = NULL, 0
-        (<Cells>vector).size += 1
-        if source == NULL or ((<Step>step).kind == UNION and present(source) == (<Step>step).null_branch):
-            continue
-        cell.number = get_long(source)
-        if (<Cells>vector).kind == STRING:
-            text = source[0]
-            cell.at = take(source, cell.number)
-            if not is_ascii(cell.at, cell.number):
-                get_text(&text, cell.number)
-        elif (<Cells>vector).kind == DECIMAL:
-            cell.at = take(source, cell.number)
-            if not plain_unscaled(bare_step(<Step>step), cell.at, cell.number, &cell.number):
-                raise DecodeError("a decimal is not plain")
-        elif (<Cells>vector).kind == LONG or is_moment(cell.number):
-            cell.at = SOME
-        else:
-            raise DecodeError("a time is out of range")
-    return 0
+@cython.final
+@cython.internal
+cdef class Scan:
+    """Reads rows into vectors that have room for them. It checks all that `read` does."""
+
+    cdef Output space
+    cdef Field* fields
+    cdef Py_ssize_t width, size
+    cdef list vectors
+    cdef Step record
+
+    def __cinit__(self, Step record not None, Py_ssize_t capacity, owner):
+        cdef Step child, step
+        cdef Cells cells
+        cdef Field field
+        if record.kind != RECORD:
+            raise TypeError("the codec is not that of a record")
+        self.record, self.space, self.vectors = record, new_output(), []
+        for child in record.children:
+            step = bare_step(child)
+            field = Field(NULL, step.kind, -1 if step is child else child.null_branch, <PyObject*>child, NULL)
+            vector = []
+            if step.kind in (LONG, TIMESTAMP, STRING) or (step.kind == DECIMAL and step.node.precision <= 18):
+                vector = cells = new_cells(step.kind, capacity, owner)
+                cells.scale, field.next, field.step = step.scale, cells.cell, <PyObject*>step
+            self.vectors.append(vector)
+            field.vector = <PyObject*>vector
+            self.space.put(&field, sizeof(Field))
+        self.fields, self.width = <Field*>self.space.data, len(self.vectors)
+
+    cdef int add(self, Input* source) except -1:
+        """A row, or with no source a row of nulls."""
+        cdef Field* field
+        cdef Cell* cell
+        cdef int64_t number = 0
+        cdef Py_ssize_t position
+        cdef Input text
+        if source != NULL:
+            source.empty_items = 0
+        for position in range(self.width):
+            field = self.fields + position
+            if field.next == NULL:
+                (<list>field.vector).append(None if source == NULL else read(<Step>field.step, source, 1))
+                continue
+            cell = field.next + self.size
+            if source == NULL or (field.null_branch >= 0 and present(source) == field.null_branch):
+                cell[0] = Cell(NULL, 0)
+                continue
+            if not try_long(source, &number):
+                raise DecodeError("a number is not sound")
+            cell[0] = Cell(SOME, number)
+            if field.kind == STRING or field.kind == DECIMAL:
+                text, cell.at = source[0], try_take(source, number)
+                if cell.at == NULL:
+                    raise DecodeError("a length is not sound")
+                if field.kind == DECIMAL:
+                    if not plain_unscaled(<Step>field.step, cell.at, number, &cell.number):
+                        raise DecodeError("a decimal is not plain")
+                elif not is_ascii(cell.at, number):
+                    get_text(&text, number)
+            elif field.kind == TIMESTAMP and not is_moment(number):
+                raise DecodeError("a time is out of range")
+        self.size += 1
+        return 0
+
+    cdef list finish(self):
+        for vector in self.vectors:
+            if type(vector) is Cells:
+                (<Cells>vector).size = self.size
+        return self.vectors
 
 
 def scan_rows(Codec codec not None, datas, bytes prefix not None):
     """A vector for each field of packed rows. None if any is of another version, or is not plainly sound."""
     cdef tuple batch = tuple(datas)
-    cdef list vectors = new_vectors(codec.root, len(batch), batch)
+    cdef Scan scan = Scan(codec.root, len(batch), batch)
     cdef Input source
     try:
         for data in batch:
             start_input(&source, data, 0)
             if source.at == source.end:
-                scan_row(codec.root, NULL, vectors)
+                scan.add(NULL)
             elif take_prefix(&source, prefix):
-                scan_row(codec.root, &source, vectors)
+                scan.add(&source)
                 finish(&source)
             else:
                 return None
     except Exception:
         return None
-    return vectors
+    return scan.finish()
 
 
 def scan_changes(
-    Codec codec not None, bytes frame not None, bytes name not None, values, bint retractions, dict deletes
+    Codec codec not None, bytes frame not None, bytes name not None, messages, bint retractions, dict deletes
 ):
     """The halves of enveloped changes, as vectors, weights and origins. None unless each value is plainly
     sound, and is of a kind that was asked for. The last two are None if every change is one new row.
     """
-    cdef tuple batch = tuple(values)
-    cdef list vectors = new_vectors(codec.root, len(batch) * (1 + retractions), batch)
+    cdef MessageBlock batch = with_values(messages)
+    cdef Scan scan = Scan(codec.root, batch.count * (1 + retractions), batch)
     cdef list weights = None, origins = None
     cdef Input source
     cdef Py_ssize_t index
     cdef int64_t op
     cdef bint before, after
     try:
-        for index in range(len(batch)):
-            op = DELETE
-            if batch[index] is not None:
-                start_input(&source, batch[index], 0)
-                if not (take_frame(&source, frame) and take_prefix(&source, name)):
+        for index in range(batch.count):
+            op, source.at = DELETE, batch.held[index].value
+            if source.at != NULL:
+                source.end = source.at + batch.held[index].size
+                if not ((take_prefix(&source, frame) or take_frame(&source, frame)) and take_prefix(&source, name)):
                     return None
                 read_envelope(&source, False)
-                op = get_long(&source)
+                if not try_long(&source, &op):
+                    return None
             before, after = op == RETRACT or op == CORRECT, op != RETRACT and op != DELETE
             if not APPEND <= op <= DELETE or before > retractions or (op == DELETE and deletes is None):
                 return None
             if weights is None and (before or not after):
                 weights, origins = [1] * index, list(range(index))
-            if batch[index] is None:
+            if source.at == NULL:
                 deletes[index] = None
                 continue
             if present(&source) != before:
                 return None
             if before:
-                scan_row(codec.root, &source, vectors)
+                scan.add(&source)
                 weights.append(-1)
                 origins.append(index)
             if present(&source) != after:
                 return None
             if after:
-                scan_row(codec.root, &source, vectors)
+                scan.add(&source)
                 if weights is not None:
                     weights.append(1)
                     origins.append(index)
@@ -257,10 +304,11 @@ def scan_changes(
                 return None
             if op == DELETE:
                 deletes[index] = get_bytes(&source, get_long(&source))
-            finish(&source)
+            if source.at != source.end:
+                return None
     except Exception:
         return None
-    return vectors, weights, origins
+    return scan.finish(), weights, origins
 
 
 cdef list checked_vectors(vectors, Py_ssize_t count, Py_ssize_t size):
@@ -274,15 +322,23 @@ cdef list checked_vectors(vectors, Py_ssize_t count, Py_ssize_t size):
 cdef inline int put_cell(Output out, Step step, Cells cells, Py_ssize_t index) except -1:
     """The cells are of the step's own kind."""
     cdef Cell cell = cells.cell[index]
+    cdef Py_ssize_t size = cell.number if cells.kind == STRING else 0
+    cdef uint8_t* at
     if cell.at == NULL:
         return write(step, None, out, 1)
+    if out.capacity - out.size < 20 + size:
+        out.grow(20 + size)
+    at = out.data + out.size
     if step.kind == UNION:
-        out.put_long(step.sole_branch)
-    if cells.kind == STRING:
-        return out.put_sized(cell.at, cell.number)
-    if cells.kind == DECIMAL:
-        return put_unscaled(out, cell.number)
-    return out.put_long(cell.number) if cells.kind != BOOLEAN else out.put_byte(cell.number != 0)
+        at = place_long(at, step.sole_branch)
+    if cells.kind == DECIMAL or cells.kind == BOOLEAN:
+        out.size = at - out.data
+        return put_unscaled(out, cell.number) if cells.kind == DECIMAL else out.put_byte(cell.number != 0)
+    at = place_long(at, cell.number)
+    if size:
+        memcpy(at, cell.at, size)
+    out.size = at + size - out.data
+    return 0
 
 
 cdef bint cells_fit(Cells cells, Step step) noexcept:
@@ -338,13 +394,49 @@ def build_rows(Builder builder not None, vectors):
     return rows
 
 
-def ordered_vectors(Ordered codec not None, vectors, Py_ssize_t size):
-    """The ordered key of each row. None if any takes Python."""
+def bare_keys(vector, str kind_name):
+    """The Kafka key of each value of a key's one field. None if any takes Python."""
+    cdef Cells cells = vector if type(vector) is Cells else None
+    cdef Output out = new_output()
+    cdef Py_ssize_t index
+    cdef list keys = []
+    if cells is None or cells.kind != KEY_KINDS.get(kind_name):
+        return None
+    for index in range(cells.size):
+        if cells.cell[index].at == NULL or cells.kind == BOOLEAN:
+            return None
+        out.clear()
+        if cells.kind == STRING:
+            out.put(cells.cell[index].at, cells.cell[index].number)
+        else:
+            out.put_big(cells.cell[index].number, 8)
+        keys.append(out.value())
+    return keys
+
+
+cdef inline void turn(Output out, Py_ssize_t start, bint descending, bint nulls_last) noexcept:
+    """Make the field that has just been written, from `start`, sort another way."""
+    cdef Py_ssize_t at
+    if not out.data[start]:
+        out.data[start] = 0xFF if nulls_last else 0
+    elif descending:
+        for at in range(start, out.size):
+            out.data[at] ^= 0xFF
+
+
+def ordered_vectors(Ordered codec not None, vectors, Py_ssize_t size, bytes turns=None):
+    """The ordered key of each row. None if any takes Python.
+
+    For each field, `turns` has 1 if it descends, and 2 more if its nulls are last.
+    """
+    if turns is not None and len(turns) != codec.count:
+        raise ValueError("there must be a turn for each field")
+    cdef const char* turned = NULL if turns is None else PyBytes_AS_STRING(turns)
     cdef list columns = checked_vectors(vectors, codec.count, size), keys = []
     cdef const char* kinds = codec.kinds
     cdef const char* nullable = codec.nullable
     cdef Output out = new_output()
-    cdef Py_ssize_t index, position
+    cdef Py_ssize_t index, position, start
     cdef PyObject* column
     cdef Cell cell
     for position, each in enumerate(columns):
@@ -353,21 +445,23 @@ def ordered_vectors(Ordered codec not None, vectors, Py_ssize_t size):
     for index in range(size):
         out.clear()
         for position in range(codec.count):
-            column = <PyObject*>columns[position]
+            column, start = <PyObject*>columns[position], out.size
             if type(<object>column) is tuple:
                 if not put_ordered(out, kinds[position], nullable[position], (<tuple>column)[index]):
                     return None
-                continue
-            cell = (<Cells>column).cell[index]
-            out.put_byte(cell.at != NULL)
-            if cell.at == NULL:
-                if not nullable[position]:
-                    return None
-            elif kinds[position] == STRING:
-                put_escaped(out, <const char*>cell.at, cell.number)
-            elif kinds[position] == BOOLEAN:
-                out.put_byte(cell.number != 0)
             else:
-                out.put_big(<uint64_t>cell.number ^ SIGN, 8)
+                cell = (<Cells>column).cell[index]
+                out.put_byte(cell.at != NULL)
+                if cell.at == NULL:
+                    if not nullable[position]:
+                        return None
+                elif kinds[position] == STRING:
+                    put_escaped(out, <const char*>cell.at, cell.number)
+                elif kinds[position] == BOOLEAN:
+                    out.put_byte(cell.number != 0)
+                else:
+                    out.put_big(<uint64_t>cell.number ^ SIGN, 8)
+            if turned != NULL:
+                turn(out, start, turned[position] & 1, turned[position] & 2)
         keys.append(out.value())
     return keys

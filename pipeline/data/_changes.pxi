@@ -11,6 +11,8 @@ cdef inline bint halves_agree(int64_t op, object before, object after) noexcept:
 
 
 cdef inline bint present(Input* source) except -1:
+    if source.at < source.end and source.at[0] in (0, 2):
+        return try_take(source, 1)[0] != 0
     return get_choice(source, 2, "union branch")
 
 
@@ -63,13 +65,10 @@ cdef inline bint take_frame(Input* source, bytes frame) except -1:
 cdef inline object read_envelope(Input* source, bint want_id):
     """Pass the fields after the version, and return the id if it is wanted."""
     cdef uint64_t left
-    id = None
-    if want_id:
-        id = get_text(source, get_long(source))
-    else:
-        take(source, get_long(source))
-    get_long(source)
-    get_long(source)
+    cdef int64_t time = 0
+    id = get_text(source, get_long(source)) if want_id else None
+    if not ((want_id or try_sized(source)) and try_long(source, &time) and try_long(source, &time)):
+        raise DecodeError("the envelope is cut short")
     take(source, get_long(source))
     left = get_count(source)
     while left:

@@ -78,19 +78,3 @@ def consolidate_by(dict into not None, keys, items, weights):
         if counts is None:
             counts = into[key] = {}
         add_weight(<dict?>counts, item, weight)
-
-
-def run_ends(list items not None, first, second, flag):
-    cdef list ends = []
-    cdef Py_ssize_t index = 0
-    cdef bint flagged = False, was_flagged = False
-    one = other = None
-    for item in items:
-        this, that, flagged = first(item), second(item), flag(item) is not None
-        if index and (flagged or was_flagged or that != other or this != one):
-            ends.append(index)
-        one, other, was_flagged = this, that, flagged
-        index += 1
-    if index:
-        ends.append(index)
-    return ends

@@ -82,18 +82,42 @@ def add_at(list totals not None, list slots not None, terms, list weights, where
             totals[slot] = totals[slot] + (term if weights is None else term * weights[index])
 
 
+cdef struct Tally:
+    PyObject* key  # NULL if it is free
+    Py_ssize_t slot
+    int64_t weight
+
+
 @cython.boundscheck(True)
-def count_at(list changes not None, list slots not None, uint8_t tag, list keys not None, list weights, where):
-    cdef Py_ssize_t index, grown = 0
+cdef Py_ssize_t add_tally(list changes, Output out, uint8_t tag, Tally* tally) except? -2:
+    if tally.key == NULL:
+        return 0
+    cdef dict counts = changes[tally.slot]
+    cdef Py_ssize_t before = len(counts)
+    add_weight(counts, tagged(out, tag, <bytes>tally.key), tally.weight)
+    return len(counts) - before
+
+
+@cython.boundscheck(True)
+def count_at(list changes not None, list slots not None, uint8_t tag, keys, list weights, where):
+    cdef Py_ssize_t index, slot, grown = 0
+    cdef tuple kept = tuple(keys)
     cdef Output out = new_output()
-    cdef dict counts
+    cdef Tally recent[256]  # so that a value which repeats goes into its dict once
+    cdef Tally* tally
+    cdef bytes key
+    memset(recent, 0, sizeof(recent))
     where = sized_vector(where, len(slots))
     for index in range(len(slots)):
-        if is_chosen(where, index) and not is_null_key(keys[index]):
-            counts = changes[<Py_ssize_t>slots[index]]
-            grown -= len(counts)
-            add_weight(counts, tagged(out, tag, as_entry(keys[index])), 1 if weights is None else weights[index])
-            grown += len(counts)
+        if is_chosen(where, index) and not is_null_key(kept[index]):
+            key, slot = as_entry(kept[index]), slots[index]
+            tally = &recent[(hash(key) + slot) & 255]
+            if tally.key == NULL or tally.slot != slot or compare_bytes(tally.key, <PyObject*>key):
+                grown += add_tally(changes, out, tag, tally)
+                tally[0] = Tally(<PyObject*>key, slot, 0)
+            tally.weight = add_checked(tally.weight, 1 if weights is None else weights[index])
+    for index in range(256):
+        grown += add_tally(changes, out, tag, &recent[index])
     return grown
 
 
@@ -164,12 +188,10 @@ def keep_winners(list groups not None, list changes not None, frozenset winners 
     cdef Py_ssize_t index
     cdef bytes entry
     for index in range(len(changes)):
-        summaries, rest = groups[index].summaries, {}
-        for each, weight in (<dict?>changes[index]).items():
+        summaries, rest = groups[index].summaries, (<dict?>changes[index]).copy()
+        for each, weight in (<dict>changes[index]).items():
             entry = as_entry(each)
-            if tag_of(entry) not in winners:
-                rest[entry] = weight
-            elif weight > 0:
+            if tag_of(entry) in winners and rest.pop(entry) > 0:
                 summary = summaries[tag_of(entry)]
                 widen_ends(summary, PyBytes_AS_STRING(entry) + 1, PyBytes_GET_SIZE(entry) - 1)
                 summary.distinct = summary.distinct or 1
@@ -220,6 +242,13 @@ def counts_in(bytes block not None):
     return counts
 
 
+@cython.boundscheck(True)
+cdef inline int count_distinct(tuple summaries, int tag, int64_t more) except -1:
+    if more:
+        summaries[tag].distinct += more
+    return 0
+
+
 def merge_block(
     bytes block not None, dict change not None, tuple summaries not None, dict unordered not None, list gone not None
 ):
@@ -227,8 +256,9 @@ def merge_block(
     cdef Output out = new_output()
     cdef const uint8_t* held
     cdef const uint8_t* kept
-    cdef int64_t size, count, old
-    cdef int order
+    cdef int64_t size, count, old, new, distinct = 0
+    cdef int order, tag = -1
+    cdef bint counted = False
     cdef bytes entry
     open_block(&source, block)
     out.put_raw(BLOCK)
@@ -245,11 +275,18 @@ def merge_block(
         out.put(kept, source.at - kept)
         if order == 0:
             old, source = count, ahead
-        new = <object>old + change[entry]
+        new = add_checked(old, change[entry])
         if new:
             out.put_sized(PyBytes_AS_STRING(entry), PyBytes_GET_SIZE(entry))
             out.put_long(new)
-        lacking += note_count(summaries, entry, old, new, unordered, gone)
+        if tag_of(entry) != tag:
+            count_distinct(summaries, tag, distinct)
+            tag, distinct, counted = tag_of(entry), 0, tag_of(entry) in unordered
+        if counted and old >= 0 and new >= 0:
+            distinct += (new > 0) - (old > 0)
+        elif old <= 0 or new <= 0:
+            lacking += note_count(summaries, entry, old, new, unordered, gone)
+    count_distinct(summaries, tag, distinct)
     out.put(source.at, source.end - source.at)
     return out.value(), lacking
 

@@ -1,6 +1,7 @@
 from collections.abc import Callable, Iterable, Sequence, Sized
 from typing import Any
 
+from pipeline.data.messages import Message
 from pipeline.data.plan import Node
 
 class Codec:
@@ -19,6 +20,12 @@ class Builder:
 
 class Cells:
     def __len__(self) -> int: ...
+
+class MessageBlock(Sequence[Message]):
+    @staticmethod
+    def of(datas: Iterable[bytes]) -> MessageBlock: ...
+    def __len__(self) -> int: ...
+    def __getitem__(self, place: Any) -> Any: ...
 
 class ChangeWriter:
     def __init__(self, codec: Any, head: bytes, tail: bytes, time_field: int) -> None: ...
@@ -73,13 +80,16 @@ def scan_changes(
     codec: Any,
     frame: bytes,
     name: bytes,
-    values: Iterable[bytes | None],
+    messages: Sequence[Message],
     retractions: bool,
     deletes: dict[int, bytes | None] | None,
 ) -> tuple[list[list[Any] | Cells], list[int] | None, list[int] | None] | None: ...
 def pack_vectors(codec: Any, vectors: Iterable[Sized], size: int, prefix: bytes) -> list[bytes]: ...
 def build_rows(builder: Builder, vectors: Sequence[Sized]) -> list[Any]: ...
-def ordered_vectors(codec: Ordered, vectors: Iterable[Sized], size: int) -> list[bytes] | None: ...
+def bare_keys(vector: Sized, kind_name: str) -> list[bytes] | None: ...
+def ordered_vectors(
+    codec: Ordered, vectors: Iterable[Sized], size: int, turns: bytes | None = None
+) -> list[bytes] | None: ...
 
 class Unsure(Exception): ...
 

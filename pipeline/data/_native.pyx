@@ -20,7 +20,9 @@ from cpython.object cimport PyObject
 from cpython.ref cimport Py_INCREF, Py_XDECREF
 from cpython.unicode cimport PyUnicode_Compare
 from libc.math cimport isnan
-from libc.stdint cimport INT32_MAX, INT32_MIN, int64_t, uint8_t, uint32_t, uint64_t
+from libc.stdint cimport (
+    INT32_MAX, INT32_MIN, INT64_MAX, INT64_MIN, int32_t, int64_t, uint8_t, uint32_t, uint64_t,
+)
 from libc.string cimport memchr, memcmp, memcpy
 
 import datetime as _datetime
@@ -45,6 +47,7 @@ include "_keys.pxi"
 include "_cache.pxi"
 include "_writes.pxi"
 include "_publishing.pxi"
+include "_messages.pxi"
 include "_cells.pxi"
 include "_kernels.pxi"
 include "_columns.pxi"

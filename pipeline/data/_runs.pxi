@@ -1,7 +1,6 @@
 # The loops of a join. dataflow/joins/runs.py says what each does, and has the same in Python.
 
 from cpython.bytearray cimport PyByteArray_AS_STRING, PyByteArray_Resize
-from libc.stdint cimport INT64_MAX, INT64_MIN
 from libc.stdlib cimport qsort
 
 

@@ -1,22 +1,14 @@
 # The loops of a commit that run once a record or an entry. writes.py has the same in Python.
 
-from cpython.list cimport PyList_GET_ITEM
-
 cdef extern from *:
     """
     #ifdef __GLIBC__
     #include <malloc.h>
-    #define stop_trimming(most) (mallopt(M_TRIM_THRESHOLD, most), mallopt(M_MMAP_THRESHOLD, (most) / 8))
+    #define stop_trimming(most) (mallopt(M_TRIM_THRESHOLD, most), mallopt(M_MMAP_THRESHOLD, (most) * 2 / 3))
     #else
     #define stop_trimming(most)
     #endif
-    #ifdef __GNUC__
-    #define prefetch(at) __builtin_prefetch(at)
-    #else
-    #define prefetch(at)
-    #endif
     """
-    void prefetch(const char* at)
     void stop_trimming(int most)
     ctypedef struct PyObjectArenaAllocator:
         void* ctx
@@ -58,21 +50,6 @@ def in_batches(records, Py_ssize_t most_bytes):
         filling.values.append(value)
         filling.size += size
     return found
-
-
-@cython.boundscheck(True)
-def produce_each(produce, topic, partition, list keys not None, list values not None, Py_ssize_t start):
-    cdef Py_ssize_t index, line
-    for index in range(start, len(values)):
-        if index + 4 < min(len(keys), len(values)):  # they were made long ago, and are not in the CPU's cache
-            prefetch(<char*>PyList_GET_ITEM(keys, index + 4))
-            for line in range(5):
-                prefetch(<char*>PyList_GET_ITEM(values, index + 4) + 64 * line)
-        try:
-            produce(topic, values[index], keys[index], partition)
-        except BufferError:
-            return index
-    return len(values)
 
 
 cdef struct Write:

@@ -28,7 +28,7 @@ class Batch:
     given one batch, so none may change it.
     """
 
-    __slots__ = ("_rows", "_type", "_vectors", "origins", "packed", "weights")
+    __slots__ = ("_among", "_rows", "_type", "_vectors", "origins", "packed", "weights")
 
     def __init__(
         self, rows: list[Any], weights: list[int], origins: Sequence[int], packed: list[bytes] | None = None
@@ -38,6 +38,7 @@ class Batch:
         self.packed = packed  # once someone has needed them
         self._type: RecordType | None = None  # if it has a vector for every field
         self._vectors: dict[str, Vector] = {}
+        self._among: dict[str, tuple[Vector, Sequence[int]]] = {}  # vectors yet to be taken from longer ones
 
     @classmethod
     def of(
@@ -80,12 +81,13 @@ class Batch:
         """The slowest form, since it has an object for every value."""
         if self._rows is None:
             assert self._type is not None
-            self._rows = self._type.build(list(self._vectors.values()))
+            self._rows = self._type.build(list(map(self.vector, self._type.fields)))
         return self._rows
 
     def vector(self, field: str) -> Vector:
         if (found := self._vectors.get(field)) is None:
-            found = self._vectors[field] = column(self.rows, field)
+            among = self._among.pop(field, None)
+            found = self._vectors[field] = take(*among) if among else column(self.rows, field)
         return found
 
     def column(self, field: str) -> list[Any]:
@@ -96,7 +98,7 @@ class Batch:
         if self.packed is not None:
             return self.packed
         if self._type is not None and self._type.cls is codec.record_type.cls:
-            packed = codec.pack_vectors(self._vectors, len(self))
+            packed = codec.pack_vectors({name: self.vector(name) for name in self._type.fields}, len(self))
         elif not any_size:
             packed, self._vectors = pack_checked(codec, self.rows), self._vectors if self._type else {}
         else:
@@ -107,15 +109,16 @@ class Batch:
 
     def take(self, indexes: Sequence[int], weights: list[int] | None = None) -> "Batch":
         """The halves at these places, with their own weights or with others."""
+        places = tuple(indexes)
 
         def some(items: Sequence[Any]) -> list[Any]:
-            return cast(list[Any], take(cast(list[Any], items), indexes))
+            return cast(list[Any], take(cast(list[Any], items), places))
 
         made = Batch([], some(self.weights) if weights is None else weights, some(self.origins))
         made._rows, made.packed = self._rows and some(self._rows), self.packed and some(self.packed)
         if self._type is not None:
             made._type = self._type
-            made._vectors = {name: take(each, indexes) for name, each in self._vectors.items()}
+            made._among = {name: (self.vector(name), places) for name in self._type.fields}
         return made
 
     def where(self, keep: Vector) -> "Batch":

@@ -25,6 +25,7 @@ from pipeline.data.envelope import (
     type_prefix,
 )
 from pipeline.data.keys import KeyCodec
+from pipeline.data.messages import Message
 from pipeline.data.rows import body_start
 from pipeline.data.scalars import TIMESTAMP, DecodeError, text
 from pipeline.data.schemas import SchemaStore
@@ -236,7 +237,7 @@ class ChangeDecoder:
 
     def scan(
         self,
-        values: list[bytes | None],
+        messages: Sequence[Message],
         *,
         retractions: bool = False,
         deletes: dict[int, bytes | None] | None = None,
@@ -245,10 +246,10 @@ class ChangeDecoder:
 
         If `deletes` is given, it gets the key of each delete by its index, or None for a null value.
         """
-        type, count = self.record_type, len(values)
+        type, count = self.record_type, len(messages)
         if not self._fast or type.sees_rows or not self._versions.agrees():
             return None
-        asked = self._versions.frame, self._prefix, values, retractions, deletes
+        asked = self._versions.frame, self._prefix, messages, retractions, deletes
         if not (found := native.compiled.scan_changes(self._codec, *asked)):
             return None
         try:

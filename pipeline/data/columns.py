@@ -1,8 +1,7 @@
 """Loops over whole columns. They run once a record, so each is also compiled, with the same results."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from datetime import datetime
-from itertools import pairwise
 from operator import attrgetter
 from typing import Any
 
@@ -63,12 +62,3 @@ def consolidate_by(
     """As `consolidate`, into a multiset for each key. One that empties stays."""
     for key, item, weight in zip(keys, items, weights, strict=True):
         consolidate(into.setdefault(key, {}), (item,), (weight,))
-
-
-@or_compiled
-def run_ends(
-    items: list[Any], first: Callable[[Any], Any], second: Callable[[Any], Any], flag: Callable[[Any], Any]
-) -> list[int]:
-    """Where each run of items that agree in `first` and `second` ends. A flagged item is a run by itself."""
-    marks = [(first(item), second(item)) if flag(item) is None else object() for item in items]
-    return [end for end, (one, other) in enumerate(pairwise([*marks, None]), 1) if one != other]

@@ -8,6 +8,7 @@ import time
 from base64 import urlsafe_b64encode
 from collections.abc import Mapping
 from enum import IntEnum
+from functools import lru_cache
 from itertools import count
 from typing import Any, Literal
 
@@ -102,13 +103,21 @@ def command_schema(command: Schema) -> Schema:
 
 def single_object_frame(schema: Schema) -> bytes:
     """Avro's own header: two marker bytes, and the schema's fingerprint."""
-    from fastavro.schema import SchemaParseException, fingerprint, to_parsing_canonical_form
+    from fastavro.schema import SchemaParseException, to_parsing_canonical_form
 
     try:
         canonical = to_parsing_canonical_form(schema)
     except SchemaParseException as error:
         raise DefinitionError(f"{schema['name']} is not a valid Avro schema: {error}.") from None
-    return SINGLE_OBJECT + bytes.fromhex(fingerprint(canonical, "CRC-64-AVRO"))
+    return SINGLE_OBJECT + _fingerprint(canonical)
+
+
+@lru_cache(maxsize=256)
+def _fingerprint(canonical: str) -> bytes:
+    """It takes a millisecond, and each task asks for the same ones."""
+    from fastavro.schema import fingerprint
+
+    return bytes.fromhex(fingerprint(canonical, "CRC-64-AVRO"))
 
 
 def read_frame(cursor: Cursor) -> bytes:

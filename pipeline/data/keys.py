@@ -8,6 +8,7 @@ import struct
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from pipeline.data import native
 from pipeline.data.batch import Batch
 from pipeline.data.binary import Cursor
 from pipeline.data.codec import row_codec
@@ -19,7 +20,7 @@ from pipeline.data.parts import KeyParts
 from pipeline.data.rows import body_start
 from pipeline.data.scalars import DecodeError, Scalar, canonical_float, wrong
 from pipeline.data.types import RecordType
-from pipeline.data.vectors import zipped
+from pipeline.data.vectors import Vector, zipped
 from pipeline.errors import DefinitionError
 
 __all__ = ["KeyCodec", "OrderedCodec", "Placement", "murmur2_partitions"]
@@ -52,6 +53,10 @@ class KeyCodec:
 
     def encode_many(self, values: Iterable[Any]) -> list[bytes]:
         return _wire_keys(values, self._kinds, self._nullable, self.encode)
+
+    def encode_vectors(self, vectors: Sequence[Vector], size: int) -> list[bytes]:
+        found = native.compiled.bare_keys(vectors[0], self._kind) if native.AVAILABLE and self._bare else None
+        return self.encode_many(zipped(vectors, size)) if found is None else found
 
     def decode(self, data: bytes) -> Any:
         """Raises DecodeError unless `encode` could have written these very bytes."""
@@ -177,9 +182,9 @@ class Placement:
         """The key and the partition of each row of a batch that is not empty, and has been packed."""
         if not self._key_fields:
             return [None] * len(packed), murmur2_partitions(packed, count, body_start(packed[0]))
-        keys = routes = self._key.encode_many(zipped(list(map(batch.vector, self._key_fields)), len(batch)))
+        keys = routes = self._key.encode_vectors(list(map(batch.vector, self._key_fields)), len(batch))
         if self._route_fields != self._key_fields:
-            routes = self._route.encode_many(zipped(list(map(batch.vector, self._route_fields)), len(batch)))
+            routes = self._route.encode_vectors(list(map(batch.vector, self._route_fields)), len(batch))
         return keys, murmur2_partitions(routes, count)
 
     def partition_of_key(self, key: bytes, count: int) -> int:

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from itertools import repeat
 from typing import Protocol, TypeAlias
 
+from pipeline.data.native import or_compiled
+
 MAX_ROW_BYTES = 3 << 20
 MAX_BATCH_BYTES = 8 << 20
 """The max.message.bytes of internal topics, and the most that some managed clusters allow."""
@@ -30,7 +32,11 @@ LOG_APPEND_TIME = 2
 
 @dataclass(slots=True)
 class RecordBatch:
-    """Consecutive records of one partition. Offsets may have gaps."""
+    """Consecutive records of one partition. Offsets may have gaps.
+
+    From Kafka, `messages` is a compiled `MessageBlock`, which makes an object for a record only when one is
+    asked for, and a new one each time. Its slices cost nothing, and `ChangeDecoder.scan` reads it in place.
+    """
 
     topic: str
     partition: int
@@ -50,9 +56,22 @@ def outgoing(
     return zip(repeat(topic), partitions, keys, values)
 
 
-def estimate_bytes(messages: Sequence[Message]) -> int:
-    sample = messages[:: max(len(messages) // 8, 1)]
-    return sum(len(message.value() or b"") for message in sample) * len(messages) // max(len(sample), 1)
+@or_compiled
+def values_of(messages: Sequence[Message]) -> list[bytes | None]:
+    return [message.value() for message in messages]
+
+
+@or_compiled
+def value_sizes(messages: Sequence[Message]) -> tuple[int, int]:
+    """The bytes in all the values, and in the largest."""
+    each = [len(message.value() or b"") for message in messages]
+    return sum(each), max(each, default=0)
+
+
+@or_compiled
+def log_times(messages: Sequence[Message]) -> list[int]:
+    """Kafka's timestamps, in microseconds."""
+    return [message.timestamp()[1] * 1_000 for message in messages]
 
 
 class Record:

@@ -13,6 +13,7 @@ A field is 00 for None, or else 01 and then:
 import struct
 from collections.abc import Iterable, Sequence
 from decimal import Decimal
+from functools import cached_property
 from typing import Any
 from uuid import UUID
 
@@ -56,6 +57,21 @@ class OrderedCodec:
         if self._fast and (keys := native.compiled.ordered_vectors(self._fast, vectors, size)) is not None:
             return keys
         return self.encode_many(zipped(vectors, size))
+
+    def encode_turned(self, vectors: Sequence[Vector], size: int, turns: bytes) -> list[bytes]:
+        """For each field, `turns` has 1 if it descends, and 2 more if its nulls are last."""
+        if self._fast and (fast := native.compiled.ordered_vectors(self._fast, vectors, size, turns)):
+            return fast
+        keys = [b""] * size
+        for codec, vector, turn in zip(self._each, vectors, turns, strict=True):
+            null, table = b"\xff" if turn & 2 else b"\0", INVERT if turn & 1 else None
+            parts = zip(keys, codec.encode_vectors([vector], size), strict=True)
+            keys = [key + (null if part == b"\0" else part.translate(table)) for key, part in parts]
+        return keys
+
+    @cached_property
+    def _each(self) -> list["OrderedCodec"]:
+        return [OrderedCodec([type]) for type in self.types]
 
     def decode_many(self, datas: Iterable[bytes]) -> list[Any]:
         return [self._decode(data) for data in datas]

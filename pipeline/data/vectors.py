@@ -59,6 +59,17 @@ def _vector_micros(vector: Vector, less: int, pane: int, count: Callable[[Any], 
     return [(count(moment) - less) // pane * pane for moment in values(vector)]
 
 
+def latest(vector: Vector, weights: list[int]) -> int | None:
+    """The greatest of the `micros` that have a positive weight."""
+    return _vector_latest(vector, weights, _micros)
+
+
+@or_compiled
+def _vector_latest(vector: Vector, weights: list[int], count: Callable[[Any], int]) -> int | None:
+    times = zip(map(count, values(vector)), weights, strict=True)
+    return max((time for time, weight in times if weight > 0), default=None)
+
+
 def numbers_as_times(counts: Iterable[int]) -> Vector:
     """Microseconds as datetimes in UTC. Raises RowError outside the years 1 to 9999."""
     return _vector_of_times(counts, _moment)

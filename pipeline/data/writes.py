@@ -28,24 +28,6 @@ def in_batches(records: Iterable[Outgoing], most_bytes: int) -> dict[tuple[str, 
 
 
 @or_compiled
-def produce_each(
-    produce: Callable[[str, bytes | None, bytes | None, int], object],
-    topic: str,
-    partition: int,
-    keys: list[bytes | None],
-    values: list[bytes | None],
-    start: int,
-) -> int:
-    """Produce records from `start` on. Returns how far it got before the producer's queue was full."""
-    for index in range(start, len(values)):
-        try:
-            produce(topic, values[index], keys[index], partition)
-        except BufferError:
-            return index
-    return len(values)
-
-
-@or_compiled
 def write_in_order(
     changes: Mapping[bytes, bytes | None],
     prefix: bytes,

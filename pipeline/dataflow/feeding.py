@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import msgspec
 
-from pipeline.data.messages import Message, estimate_bytes
+from pipeline.data.messages import Message, value_sizes
 from pipeline.data.rows import UnreadableRow
 from pipeline.dataflow.context import Origin, PartitionHalted, Records
 from pipeline.dataflow.operator import Operator
@@ -42,7 +42,7 @@ class Feeder:
                 end += 1  # an archive gives one record's changes as several
             input.messages = some = messages[done:end]
             end -= context.activity.run(context.name, context.task, len(some), source.process, 0, some) or 0
-            self._charge(load, count, end - done, estimate_bytes(some[: end - done]))
+            self._charge(load, count, end - done, value_sizes(some[: end - done])[0])
             done = end
         return done
 
@@ -66,6 +66,11 @@ class Feeder:
             except UnreadableRow as error:
                 raise PartitionHalted(origin, str(error)) from None
         return len(messages)
+
+    def give_up(self, readers: Sequence[ShuffleReader], value: bytes) -> bytes:
+        """The rest of a shuffle batch that has been taken in part, as one that is yet to be begun."""
+        sent, taken, self.skip = _open(value), self.skip, 0
+        return msgspec.msgpack.encode(readers[sent.port].exchange.after(sent, taken))
 
     def _take(self, reader: ShuffleReader, message: Message, sent: ShuffleBatch, limit: int) -> bool:
         input, context, items = self._input, reader.context, reader.exchange.items(sent)

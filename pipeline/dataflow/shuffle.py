@@ -79,6 +79,11 @@ class Exchange(ABC):
             context.input.sources = sent.topic, sent.partition, sent.offsets[start:end]
         return Batch.unpacked(codec, items, sent.weights[start:end], range(len(items)))
 
+    def after(self, sent: ShuffleBatch, count: int) -> ShuffleBatch:
+        """The record without its first `count` items."""
+        rest = {name: getattr(sent, name)[count:] for name in ("rows", "weights", "offsets")}
+        return msgspec.structs.replace(sent, **rest, partials=sent.partials and sent.partials[count:])
+
     def packed_rows(self, sent: ShuffleBatch) -> list[bytes]:
         return sent.rows
 

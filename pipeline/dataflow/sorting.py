@@ -1,13 +1,10 @@
 """The order of rows, as bytes that sort."""
 
 from collections.abc import Iterable, Sequence
-from itertools import groupby
-from operator import add
 from typing import Any, NamedTuple
 
 from pipeline.data.batch import Batch, digest
 from pipeline.data.columns import column, longest
-from pipeline.data.ordered import INVERT
 from pipeline.data.types import RecordType
 from pipeline.dataflow.properties import Key, key_fields
 from pipeline.errors import RowError
@@ -43,28 +40,17 @@ class SortKey:
     """No key is the start of another. A null is 00 or FF, and a value starts with 01, or descending, FE."""
 
     def __init__(self, type: RecordType, terms: Iterable[Term]) -> None:
-        def is_plain(term: Term) -> bool:
-            return not term.descending and (term.nulls_first or not type.fields[term.field].nullable)
-
-        self._parts: list[tuple[Key, Term | None]] = []  # a term whose bytes must change has a key to itself
-        for plain, run in groupby(terms, is_plain):
-            if plain:
-                self._parts.append((Key(type, [term.field for term in run]), None))
-            else:
-                self._parts += [(Key(type, [term.field]), term) for term in run]
+        listed = list(terms)
+        self._key = Key(type, [term.field for term in listed])
+        self._turns = bytes(term.descending + 2 * (not term.nulls_first) for term in listed)
 
     def encode(self, rows: list[Any]) -> list[bytes]:
         return self.of(Batch.derived(rows, [1] * len(rows)))
 
     def of(self, batch: Batch) -> list[bytes]:
-        keys = None
-        for key, term in self._parts:
-            parts = key.of(batch)
-            if term:
-                null, table = b"\0" if term.nulls_first else b"\xff", INVERT if term.descending else None
-                parts = [null if part == b"\0" else part.translate(table) for part in parts]
-            keys = parts if keys is None else list(map(add, keys, parts))
-        return [b""] * len(batch) if keys is None else keys
+        return self._key.codec.encode_turned(
+            list(map(batch.vector, self._key.fields)), len(batch), self._turns
+        )
 
 
 class RowOrder:

@@ -33,6 +33,7 @@ class TaskStatus(msgspec.Struct, omit_defaults=True):
     shown: int = 0  # the last that such a task found fit to show
     unshown: int = 0  # the first that a source's task knows not to have been shown
     holding: str = ""  # why its partition keeps epochs from being shown
+    handed: int = 0  # how often it has taken shuffle batches that were not in its partition
     profile: Profile | None = None  # left out beside a halt, which needs the room
 
     @classmethod

@@ -52,6 +52,7 @@ class SavedTask(msgspec.Struct, array_like=True):
     letters: int = 0
     caught_up_at: int = 0
     skip: int = 0
+    handed: int = 0
 
 
 @dataclass
@@ -96,6 +97,8 @@ class Task:
         self.position, self.is_new = saved.position, stored is None
         self.caught_up_at = saved.caught_up_at
         """On a compacted source, the last time at which it is known to have read all of its partition."""
+        self.handed = saved.handed
+        """How often it has taken batches that were never in its partition. They do not move its position."""
         self.unread: deque[RecordBatch] = deque()
         self._input = Records(stage.topic, partition, saved.position, stage.wants_clocks)
         letters = LetterIndex(stage.name, partition, store, saved.letters)
@@ -224,8 +227,7 @@ class Task:
         replaced.
         """
         staging, input, readers = self._staging, self._input, self._wiring.readers
-        staging.now, staging.limit, staging.spending = now, limit, input.budget
-        input.budget.renew(room_for_input(limit) - self.load if room is None else room, deadline)
+        self._begin_reading(now, limit, room, deadline)
         while self.unread and not self.suspended:
             messages = (batch := self.unread[0]).messages
             with self._halting():
@@ -241,6 +243,32 @@ class Task:
                 self.unread[0] = replace(batch, messages=messages[done:])
                 return
             self.position = max(self.position, self.unread.popleft().position)
+
+    def _begin_reading(self, now: int, limit: int, room: int | None, deadline: float) -> None:
+        staging, budget = self._staging, self._input.budget
+        staging.now, staging.limit, staging.spending = now, limit, budget
+        budget.renew(room_for_input(limit) - self.load if room is None else room, deadline)
+
+    def has_read(self, end: int) -> bool:
+        """Whether it has taken all of its partition up to there, and can take more."""
+        is_behind = self._feeder.skip or self.offered < end or any(batch.messages for batch in self.unread)
+        return self._halt is None and not (self.suspended or is_behind)
+
+    def hand(self, batches: list[bytes], now: int, limit: int, deadline: float = math.inf) -> list[bytes]:
+        """Take shuffle batches that are not in its partition, which it `has_read`. Otherwise as `work`.
+
+        Returns what did not fit the budget, as batches again.
+        """
+        self._begin_reading(now, limit, None, deadline)
+        messages = [Record(None, each, self.position, now // 1_000) for each in batches]
+        with self._halting():
+            rest = batches[(done := self._feeder.read_shuffle(self._wiring.readers, messages, limit)) :]
+            if self._feeder.skip:
+                rest[0] = self._feeder.give_up(self._wiring.readers, rest[0])
+        self._input.budget.end_slice()
+        self._staging.counts[CounterMetric.RECORDS, self.stage.name] += done
+        self.handed += 1
+        return rest
 
     def redrive(self, letter: DeadLetter) -> None:
         """Let a dead letter re-enter where it left, unless that has been done already."""
@@ -339,7 +367,7 @@ class Task:
         watermark, _, idle = least([self._vertices[port].progress for port in self.stage.waits_for or [0]])
         horizon = max(vertex.progress.horizon for vertex in self._vertices)
         status = TaskStatus(1, watermark, horizon, self._busy, halted, idle=idle, due_at=self._due_at())
-        status.filled = self._wiring.fills.state.done
+        status.filled, status.handed = self._wiring.fills.state.done, self.handed
         status.clocks = tuple(clock.applied for clock in self.clocks[:MOST_CLOCKS])
         records, letters = staging.outgoing, staging.letters.letters
         if letters or staging.late:
@@ -356,7 +384,8 @@ class Task:
             self.position,
             staging.letters.serial,
         ]
-        saved += [self.caught_up_at, feeder.skip] if self.caught_up_at or feeder.skip else []
+        saved += [self.caught_up_at, feeder.skip] * bool(self.caught_up_at or feeder.skip or self.handed)
+        saved += [self.handed] * bool(self.handed)
         self.store.put(TASK, msgspec.msgpack.encode(saved))
         counts, stage = +staging.counts, self.stage
         staging.outgoing, staging.late, staging.letters.letters, staging.counts = [], [], [], Counter()

@@ -13,6 +13,7 @@ from pipeline.errors import SettingsError
 from pipeline.kafka.tokens import tokens_for
 from pipeline.settings import Settings, is_secret
 
+PLUGINS = "plugin.library.paths"
 _ALIASES = {
     "metadata.broker.list": "bootstrap.servers",
     "request.required.acks": "acks",
@@ -94,7 +95,7 @@ def consumer_config(settings: Settings, **ours: Any) -> dict[str, Any]:
         "fetch.wait.max.ms": 50,
         "session.timeout.ms": 15_000,
         "partition.assignment.strategy": "cooperative-sticky",
-        "queued.max.messages.kbytes": 32 * 1024,
+        "queued.max.messages.kbytes": 8 * 1024,
     }
     return _merge(settings, defaults, ours, without=_PRODUCER_ONLY)
 
@@ -120,11 +121,11 @@ def check_guarantee(settings: Settings) -> None:
                 f"The Kafka property {given}={value} is refused: {reason}. Remove it ({_where(given)})."
             )
     # A property may be valid only after another, as a plugin's are, so each is tried with those before it.
-    lines = sorted(settings.kafka.items(), key=lambda line: line[0] != "plugin.library.paths")
-    for count, (given, _) in enumerate(lines if lines and _complaint(dict(lines)) else (), 1):
-        if complaint := _complaint(dict(lines[:count])):
+    lines = sorted(settings.kafka.items(), key=lambda line: line[0] != PLUGINS)
+    for count, (given, _) in enumerate(lines if lines and complaint(dict(lines)) else (), 1):
+        if found := complaint(dict(lines[:count])):
             raise SettingsError(
-                f"The Kafka property {given} is not valid: {complaint}. Mend or remove it ({_where(given)})."
+                f"The Kafka property {given} is not valid: {found}. Mend or remove it ({_where(given)})."
             )
     _check_login(settings)
 
@@ -133,7 +134,7 @@ def _where(name: str) -> str:
     return f"PIPELINE_KAFKA_{name.upper().replace('.', '_')}, or [kafka] in pipeline.toml"
 
 
-def _complaint(given: Mapping[str, str]) -> str | None:
+def complaint(given: Mapping[str, str]) -> str | None:
     """What librdkafka has against these properties."""
     properties = {_canonical(name): str(value) for name, value in given.items()}
     for name in properties:

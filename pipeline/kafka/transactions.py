@@ -10,19 +10,19 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from functools import partial
 from itertools import chain, repeat, zip_longest
 from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple
 
-from confluent_kafka import KafkaError, KafkaException, Message, Producer, TopicPartition
+from confluent_kafka import KafkaError, KafkaException, Message, TopicPartition
 
 from pipeline.data.messages import MAX_INTERNAL_BYTES, Outgoing, outgoing
-from pipeline.data.writes import KeysAndValues, in_batches, produce_each
+from pipeline.data.writes import KeysAndValues, in_batches
 from pipeline.errors import BrokerError
+from pipeline.kafka.bulk import Send, open_producer
 from pipeline.kafka.cluster import Cluster, Partition
 from pipeline.kafka.config import producer_config
-from pipeline.kafka.failures import ConnectionWatch, Denied, is_forbidden, open_client
+from pipeline.kafka.failures import ConnectionWatch, Denied, is_forbidden
 from pipeline.settings import Settings
 
 _PATIENCE = 5.0
@@ -140,12 +140,13 @@ class Transactions:
         heard["throttle_cb"] = self._quota.throttled
         self._config = defaults | producer_config(settings, **heard, **ours)
         self._producer: Any = None
+        self._send: Send | None = None
         self.ready = False
 
     def open(self) -> None:
         """Fence all earlier producers with this id. Raises CommitFailed if it should be tried again."""
         if self._producer is None:
-            self._producer, self._link.broke = open_client(Producer, self._config), False
+            (self._producer, self._send), self._link.broke = open_producer(self._config), False
         brokers_answer = False
         try:
             # Otherwise the next call, and each topic's first record, would wait on the client's timers.
@@ -167,7 +168,7 @@ class Transactions:
         positions: Sequence[GroupOffset] = (),
         check: Callable[[], None] | None = None,
     ) -> dict[Partition, int]:
-        """Returns the offset after the last entry written to each changelog. Raises CommitFailed."""
+        """Returns the offset after the last record written to each partition. Raises CommitFailed."""
         self._renew_if_retried()
         ends: dict[Partition, int] = {}
         try:
@@ -227,7 +228,6 @@ class Transactions:
         # A partition's records then lie together in memory, which halves what the client spends on each.
         changes = (outgoing(topic, repeat(n), each, each.values()) for (topic, n), each in state)
         batches = in_batches(chain(records, *changes), self._batch_bytes - _BATCH_OVERHEAD)
-        lasts = {at: batches[at][-1] for at, _ in state}
         # The client has one batch of a partition in flight, and in a flush it spins while another waits.
         for number, some in enumerate(zip_longest(*batches.values())):
             if number:
@@ -236,18 +236,22 @@ class Transactions:
                 if batch is None:
                     continue
                 keys, values = batch
-                last = ([keys.pop()], [values.pop()]) if batch is lasts.get(at) else None
-                self._produce(self._producer.produce, at, batch)
+                last = (values.pop(), keys.pop()) if batch is batches[at][-1] else None
+                self._produce(at, batch)
                 if last:
-                    self._produce(partial(self._producer.produce, on_delivery=delivered), at, last)
+                    try:
+                        self._producer.produce(at[0], *last, at[1], on_delivery=delivered)
+                    except BufferError:
+                        self._drain()
+                        self._producer.produce(at[0], *last, at[1], on_delivery=delivered)
 
-    def _produce(self, produce: Callable[..., None], at: Partition, batch: KeysAndValues) -> None:
+    def _produce(self, at: Partition, batch: KeysAndValues) -> None:
+        assert self._send is not None
         keys, values = batch
-        done = produce_each(produce, *at, keys, values, 0)
-        while done < len(keys):
+        while (done := self._send(at, (keys, values))) < len(keys):
             self._drain()
-            produce(at[0], values[done], keys[done], at[1])
-            done = produce_each(produce, *at, keys, values, done + 1)
+            self._producer.produce(at[0], values[done], keys[done], at[1])
+            keys, values = keys[done + 1 :], values[done + 1 :]
 
     def _drain(self) -> None:
         """After a refusal, the client would say of the next record only that it is out of place."""
@@ -319,7 +323,7 @@ class Transactions:
         return f"Could not commit to Kafka: {self._watch.cause(error)}"
 
     def close(self) -> None:
-        producer, self._producer, self.ready = self._producer, None, False
+        producer, self._producer, self._send, self.ready = self._producer, None, None, False
         if producer is not None:
             with suppress(*_FAILURES):  # a fatal error is raised again from here
                 producer.purge(blocking=False)

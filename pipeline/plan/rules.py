@@ -14,7 +14,9 @@ REUSE_SOURCE_KEY = "reuse_source_key"
 """So does one whose key contains the fields by which a keyed source is partitioned."""
 PRUNE_COLUMNS = "prune_columns"
 """A step stores only the columns that something after it reads."""
-RULES = (REUSE_SHUFFLE, REUSE_SOURCE_KEY, PRUNE_COLUMNS)
+LOCAL_SHUFFLE = "local_shuffle"
+"""Rows for a task on the same worker may go straight to it, and not through Kafka."""
+RULES = (REUSE_SHUFFLE, REUSE_SOURCE_KEY, PRUNE_COLUMNS, LOCAL_SHUFFLE)
 
 
 def enabled(disabled: str | Iterable[str]) -> frozenset[str]:

@@ -53,8 +53,9 @@ class AssignedTask:
         self.committed: int | None = None  # the input position
         self.halt_committed = False
         self._backend: RocksBackend | None = None
-        self._least = 0  # the position that restored state must have reached
+        self._least = 0, 0  # the position and the hand-overs that restored state must have reached
         self.served_at = self.prepared_at = 0.0
+        self.left_out = False  # of the last commit, which was full
         self.committed_at = 0  # as the group had it when this was opened
         self._disk, self._lookups = Backoff(5.0, 5.0), Backoff(1.0)
         self._dropped_at = self._suspended_at = self._worked_at = 0
@@ -76,7 +77,9 @@ class AssignedTask:
     def open(self, end: int, committed: int, metadata: str) -> None:
         """Start restoring, up to the changelog's `end`. The rest is what the group holds for the input."""
         now, status = wall_clock(), TaskStatus.of(metadata)
-        self._least = committed if status and status.changelog == self.changelog_id else 0
+        self._least = (
+            (committed, status.handed) if status and status.changelog == self.changelog_id else (0, 0)
+        )
         self.committed_at, self._suspended_at = (status.at, status.suspended_at) if status else (0, 0)
         self._backend = open_local(
             self._state, self.id, self.changelog_id, end, now - self._runtime.safe_for[self.stage.changelog]
@@ -100,12 +103,13 @@ class AssignedTask:
         self._reader.stop([self.changelog])
         self.task = self._new_task(Store(self._backend, self._state.cache))
         check_fills(self._runtime.plan, self.task.last_fill)
-        if (position := self.task.position) < self._least:
+        if (position := self.task.position) < self._least[0] or self.task.handed < self._least[1]:
             self.task = None
+            offsets = f"is for offset {position} of {self.stage.topic}, and {self._least[0]} was committed"
             raise PlanChanged(
-                f"{self.stage.changelog}[{self.number}] has lost records: its state is for offset "
-                f"{position} of {self.stage.topic}, and {self._least} was committed. Going on would count "
-                f"that input twice. {rebuild_advice(self._runtime.plan, damaged=True)}"
+                f"{self.stage.changelog}[{self.number}] has lost records: its state "
+                f"{offsets if position < self._least[0] else 'is older than its last commit'}. Going on "
+                f"would give wrong results. {rebuild_advice(self._runtime.plan, damaged=True)}"
             )
         self.restore = None
         if self.stage.nodes:

@@ -31,6 +31,8 @@ class Housekeeping:
             return
         self.check_topics()
         self.purge(assignment)
+        with suppress(StateError):  # which each task's next use of it meets again
+            self._state.secure(now)
         self._sweep({assigned.id for assigned in assignment}, now)
         if refresh := now - self._refreshed_at >= _REFRESH_EVERY:
             self._refreshed_at = now

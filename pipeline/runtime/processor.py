@@ -18,7 +18,7 @@ from contextlib import contextmanager
 from itertools import chain
 
 from pipeline.backoff import Backoff
-from pipeline.data.messages import RecordBatch, estimate_bytes
+from pipeline.data.messages import RecordBatch, value_sizes
 from pipeline.dataflow.activity import Activity
 from pipeline.dataflow.context import Origin, PartitionHalted
 from pipeline.dataflow.stage import Stage
@@ -43,6 +43,7 @@ from pipeline.runtime.epochs import EpochLink
 from pipeline.runtime.history import deployed_in
 from pipeline.runtime.housekeeping import Housekeeping
 from pipeline.runtime.idleness import find_idle
+from pipeline.runtime.local_shuffle import LocalShuffle
 from pipeline.runtime.needs import needs
 from pipeline.runtime.pacing import CommitSize
 from pipeline.runtime.profiling import Profiling
@@ -67,7 +68,7 @@ def _is_well_supplied(task: Task) -> bool:
     """A pause costs a call to the client and a new fetch, which is more than holding a few records does."""
     return (
         sum(len(batch.messages) for batch in task.unread) >= _PAUSE_RECORDS
-        or sum(estimate_bytes(batch.messages) for batch in task.unread) >= _PAUSE_BYTES
+        or sum(value_sizes(batch.messages)[0] for batch in task.unread) >= _PAUSE_BYTES
     )
 
 
@@ -88,10 +89,12 @@ class Processor:
         stages: list[Stage] = [executor] if executor else list(plan.stages.values())
         self.name, self._group = (executor.name, executor.group) if executor else ("stream", plan.group)
         self.agents, self._stages = [stage.name for stage in stages], {stage.topic: stage for stage in stages}
+        self._depths = {stage: depth for depth, stage in enumerate(stages)}  # each after those that feed it
         self._inputs = {stage.changelog: stage.topic for stage in stages}
         self._shuffles = {stage.topic for stage in stages if not (executor or stage.is_source)}
         self._members = Members(settings, self._group, self._stages, slot.id)
         self._reader = reader or Reader(settings, self._group)
+        self._local = LocalShuffle(plan, self._reader.end)
         written = [need.name for need in needs(plan) if need.role != "source" and not need.external]
         batch_bytes = min(1_000_000, *(runtime.deployment.max_bytes[topic] for topic in written))
         self._transactions = Transactions(settings, plan.worker_prefix + slot.id, written, batch_bytes)
@@ -254,7 +257,10 @@ class Processor:
             # Asked first, so that the state for each of these positions lies before its changelog's end.
             inputs = [assigned.input for assigned in closed]
             committed = self._runtime.cluster.committed(self._group, inputs)
-            ends = self._runtime.cluster.offsets([assigned.changelog for assigned in closed], "end")
+            fed = {to.topic for assigned in closed for to, _ in assigned.stage.feeds}
+            shuffles = chain(self._shuffles.intersection(topic for topic, _ in inputs), fed)
+            wanted = chain((each.changelog for each in closed), *map(self._runtime.partitions, shuffles))
+            self._local.written(ends := self._runtime.cluster.offsets(wanted, "end"))
         except BrokerError as error:
             self._housekeeping.check_topics()
             return self._report(error)
@@ -378,6 +384,7 @@ class Processor:
         self._size.committed(
             written, time.monotonic() - began, full=full or any(task.busy for _, task, _ in prepared)
         )
+        self._local.written(ends)
         if self._epochs:
             self._epochs.committed()
         for assigned, task, commit in prepared:
@@ -407,19 +414,34 @@ class Processor:
             task.wake(now)
             task.propose(now)
         prepared, room, began = [], self._size.rows, time.monotonic()
-        due = [(a, task) for a, task in running if task.due or self._requests.waiting(*a.id)]
-        for assigned, task in sorted(due, key=lambda pair: pair[0].prepared_at):
+        for assigned, task in sorted(running, key=self._place_in_commit):
+            assigned.left_out = False
+            batches = self._local.batches(task)
+            if not (batches or task.due or self._requests.waiting(*assigned.id)):
+                continue
             if room <= 0 or time.monotonic() - began > 2 * _ROUND_SECONDS:
-                self._full = True
-                break
+                assigned.left_out = self._full = True
+                continue
             assigned.prepared_at = time.monotonic()
             with self._contained(assigned):
                 for letter in self._requests.offer(*assigned.id, task.receptive):
                     task.redrive(letter)
+                rest = batches and task.hand(
+                    batches, wall_clock(), self._size.rows, began + 2 * _ROUND_SECONDS
+                )
                 if (commit := task.prepare(wall_clock(), self._size.rows, 2 * _ROUND_SECONDS)) is not None:
                     prepared.append((assigned, task, commit))
                     room -= len(commit)
+                    if batches:
+                        self._local.taken(task, rest)
+                    self._local.add(task, commit)
+        self._local.finish()
         return prepared
+
+    def _place_in_commit(self, pair: tuple[AssignedTask, Task]) -> tuple[int, float]:
+        """Otherwise a stage comes after those that feed it, so that it can be handed their batches."""
+        assigned, _ = pair
+        return -1 if assigned.left_out else self._depths[assigned.stage], assigned.prepared_at
 
     def close(self, drain: bool) -> None:
         if drain:

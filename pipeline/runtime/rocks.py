@@ -2,12 +2,13 @@
 
 Each stage has a column family, in which a task's keys start with its partition. A task's checkpoint is
 written in the same batch as its data. Writes are not synced: a crash can lose the newest batches, whole, and
-the changelog's tail replaces them.
+the changelog's tail replaces them. For the same reason large writes skip RocksDB's own log.
 """
 
 import gc
 import logging
 import shutil
+import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import cache
@@ -16,7 +17,15 @@ from pathlib import Path
 from typing import cast
 
 import msgspec
-from rocksdict import BlockBasedOptions, DBCompressionType, Options, Rdict, ReadOptions, WriteBatch
+from rocksdict import (
+    BlockBasedOptions,
+    DBCompressionType,
+    Options,
+    Rdict,
+    ReadOptions,
+    WriteBatch,
+    WriteOptions,
+)
 from rocksdict import Cache as BlockCache
 
 from pipeline.data.writes import write_in_order
@@ -31,6 +40,7 @@ _CHECKPOINT = b"\x00checkpoint"  # no table of state starts with a zero byte
 _FAMILY = "stage/"
 _MB = 1 << 20
 WRITE_BUFFER = 48 * _MB
+_LARGE_WRITE, UNLOGGED_SECONDS = 256 << 10, 60.0
 _MOST_SKIPPED = 24  # deletion markers, before a scan takes note of them
 _log = logging.getLogger(__name__)
 
@@ -85,6 +95,7 @@ class LocalState:
         self._db: Rdict | None = None
         self._families: dict[str, Rdict] = {}
         self._backends: dict[tuple[str, int], RocksBackend] = {}
+        self._unlogged: dict[str, float] = {}  # since when each stage's writes have skipped the log
 
     @contextmanager
     def failing_clearly(self) -> Iterator[None]:
@@ -145,6 +156,22 @@ class LocalState:
                 shutil.rmtree(older)
             return backend
 
+    def write(self, stage: str, batch: WriteBatch) -> None:
+        """Once a write has skipped the log, all must until a flush, or a crash would leave a gap."""
+        if batch.size_in_bytes() >= _LARGE_WRITE:
+            self._unlogged.setdefault(stage, time.monotonic())
+        options = WriteOptions()
+        options.disable_wal = stage in self._unlogged  # type: ignore[method-assign, assignment]
+        with self.failing_clearly():
+            self.family(stage).write(batch, options)
+
+    def secure(self, now: float) -> None:
+        """Flush what has long been only in memory, which bounds the restore after a crash."""
+        for stage in [stage for stage, since in self._unlogged.items() if now - since >= UNLOGGED_SECONDS]:
+            with self.failing_clearly():
+                self.family(stage).flush(wait=True)
+            del self._unlogged[stage]
+
     def _older(self, stage: str, partition: int) -> Path:
         """A task's database in format 1. That of a keyspace capture, which has one task, has no number."""
         unnumbered = self._folder / stage
@@ -182,7 +209,7 @@ class LocalState:
 
     def close(self) -> None:
         handles, self._db = [*self._families.values(), *([self._db] if self._db is not None else ())], None
-        self._families = {}
+        self._families, self._unlogged = {}, {}
         for backend in self._backends.values():
             backend.detach()
         self._backends.clear()
@@ -309,8 +336,7 @@ class RocksBackend:
         if checkpoint is not None:
             batch.put(prefix + _CHECKPOINT, msgspec.msgpack.encode((FORMAT, *checkpoint)))
         self._gaps.note(changes)
-        with self._state.failing_clearly():
-            database.write(batch)
+        self._state.write(self._stage, batch)
 
     def size(self) -> int:
         """An even share of its stage's."""

@@ -151,7 +151,8 @@ class TableWriter:
     def _dead_letter(self, batches: list[RecordBatch], message: Message, row: object, reason: str) -> None:
         """Written before the position moves."""
         key = message.key() or b""
-        [number] = (batch.partition for batch in batches if any(each is message for each in batch.messages))
+        place = key, message.offset()
+        *_, number = (b.partition for b in batches if place in ((m.key(), m.offset()) for m in b.messages))
         letter = sink_letter(self.projection, number, message.offset(), key, row, reason)
         topic, partition, id, value = self._reports.letter(letter, wall_clock())
         self._runtime.cluster.append(topic, id, value, partition)

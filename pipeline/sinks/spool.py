@@ -9,7 +9,7 @@ from pathlib import Path
 
 import msgspec
 
-from pipeline.data.messages import Message, Record, estimate_bytes
+from pipeline.data.messages import Message, Record, value_sizes
 from pipeline.kafka.cluster import Partition
 
 MOST_BYTES = 32 << 20
@@ -18,7 +18,7 @@ _load = msgspec.msgpack.Decoder(list[tuple[bytes | None, bytes | None, int]]).de
 
 
 def _size(messages: Sequence[Message]) -> int:
-    return estimate_bytes(messages) + _RECORD_BYTES * len(messages)
+    return value_sizes(messages)[0] + _RECORD_BYTES * len(messages)
 
 
 class Spool:

@@ -2,7 +2,7 @@
 
 import warnings
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from functools import partial
 from random import Random
@@ -38,6 +38,7 @@ from pipeline.plan.stored import Revision
 from pipeline.plan.topology import Topology
 from pipeline.plan.versions import check_versions, news
 from pipeline.runtime.local import BATCH, LocalRunner
+from pipeline.runtime.local_shuffle import LocalShuffle
 from pipeline.runtime.memory_log import MemoryLog
 from pipeline.runtime.needs import check_schemas, output_types, published_types, topic_names
 from pipeline.runtime.subjects import register_frames
@@ -127,6 +128,8 @@ class Machine(LocalRunner):
         if harmless:
             samples.redo(plan.nodes, partial(try_sample, self.deployment, Activity()))
         self.frontier = frontier_of(self.deployment, plan.stages.values(), 1)
+        log = self.log
+        self.local_shuffle = LocalShuffle(plan, lambda at: log.end(*at))
         weak = weakref.proxy(self)  # The executors' finalizer holds their clock, and would keep us for ever.
         self.executors: Executors = Executors(self.deployment, plan.executors, lambda: weak.now)
         self.restart()
@@ -242,10 +245,10 @@ class Machine(LocalRunner):
         self.halts[task.stage.name, task.partition] = halt
         self.replace(task.stage.name, task.partition)
 
-    def commit(self, task: Task) -> bool:
+    def commit(self, task: Task, hands_on: Callable[[], bool] | None = None) -> bool:
         if isinstance(task, ExecutorTask):
             self.executors.work(task)
-        return super().commit(task)
+        return super().commit(task, hands_on)
 
     def write(self, commit: Commit) -> None:
         self._committed[commit.changelog, commit.partition] = commit.position, commit.status

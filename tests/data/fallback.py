@@ -5,7 +5,7 @@ import sys
 from functools import cache
 from unittest import mock
 
-from pipeline.data import columns, keys, native, vectors, writes
+from pipeline.data import columns, keys, messages, native, vectors, writes
 from pipeline.dataflow.aggregates import loops
 from pipeline.dataflow.joins import runs
 from pipeline.dataflow.top import entries
@@ -21,7 +21,7 @@ def _python_twins():
         return function
 
     with mock.patch.object(native, "or_compiled", note):
-        for module in loops, columns, keys, vectors, writes, runs, entries:
+        for module in loops, columns, keys, messages, vectors, writes, runs, entries:
             runpy.run_path(module.__file__)
     return twins
 

@@ -19,6 +19,7 @@ import fastavro
 from pipeline.data import native
 from pipeline.data.codec import row_codec, schema_codec
 from pipeline.data.keys import OrderedCodec, murmur2_partitions
+from pipeline.data.messages import Record, log_times, value_sizes, values_of
 from pipeline.data.scalars import DecodeError
 from pipeline.data.types import record_type
 from pipeline.data.wire import ChangeDecoder, ChangeEncoder, MemorySchemas, Op
@@ -26,7 +27,7 @@ from pipeline.dataflow.aggregates import loops
 from pipeline.dataflow.aggregates.layout import Summary
 from pipeline.dataflow.joins import runs
 from pipeline.errors import RowError
-from tests.data.samples import EVERYTHING, NOON_MICROS, ORDER, Everything, Order
+from tests.data.samples import EVERYTHING, NOON_MICROS, ORDER, Everything, Order, block_bytes
 
 SCALARS = [
     *("null", "boolean", "int", "long", "float", "double", "bytes", "string"),
@@ -123,7 +124,9 @@ DECODERS = [both(ChangeDecoder, record_type(cls), MemorySchemas()) for cls in (O
 def changes(data):
     for fast, slow in DECODERS:
         assert repr(fast.decode([data], ids=True)) == repr(slow.decode([data], ids=True))
-        if (halves := fast.scan([data], retractions=True, deletes=(deletes := {}))) is not None:
+        if (
+            halves := fast.scan([Record(None, data, 0, 0)], retractions=True, deletes=(deletes := {}))
+        ) is not None:
             read = slow.decode([data])
             assert deletes == read.keys and (deletes or not read.failures)
             assert repr(halves.rows) == repr([row for row in read.befores + read.afters if row is not None])
@@ -168,7 +171,18 @@ def state(data):
     unless_refused(loops.merge_block, one, {b"\0\1" + other: 1}, (Summary(), Summary()), {}, [])
 
 
-TARGETS = [any_schema, rows, changes, keys, state]
+def blocks(data):
+    with suppress(DecodeError):
+        block = native.compiled.MessageBlock.of([data, data])
+        for some in block, block[1:], block[:-1]:
+            sizes = [len(each.key() or b"") + len(each.value() or b"") + 32 for each in some]
+            assert sum(sizes) <= 2 * len(data)
+            for read in values_of, value_sizes, log_times:
+                assert read(some) == read(list(some))
+            DECODERS[0][0].scan(some, retractions=True, deletes={})
+
+
+TARGETS = [any_schema, rows, changes, keys, state, blocks]
 
 
 def try_one(data):
@@ -196,6 +210,8 @@ def seeds():
         loops.EMPTY_BLOCK, {b"\0\1a": 1, b"\1\1b": 2}, (Summary(), Summary()), {}, []
     )
     yield from (b"\4" + each + b"|" + run for each in (run, block))
+    change = ChangeEncoder(record_type(Order)).encode(Op.APPEND, None, ORDER, **stamps)
+    yield b"\5" + block_bytes([(None, change), (b"a1", None)])
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Record types and hypothesis strategies that the tests of this package share."""
 
+import struct
 from datetime import UTC, date, datetime, time, timedelta, timezone
 from decimal import Decimal
 from enum import Enum
@@ -148,3 +149,16 @@ def mutate(data, random):
         piece = random.choice([b"", b"\0", b"\1", b"\2", b"\x80", b"\xff" * 9, random.randbytes(1)])
         damaged[at : at + random.choice([0, 1, 1, 1, 1, 2, 1000])] = piece
     return bytes(damaged)
+
+
+def block_bytes(pairs, first=0):
+    """Of records with these keys and values. Each one's timestamp is ten times its offset."""
+    headers = (
+        struct.pack("=qqiiii", at, 10 * at, 2, *(-1 if part is None else len(part) for part in pair), 0)
+        for at, pair in enumerate(pairs, first)
+    )
+    return b"".join([len(pairs).to_bytes(4, "little"), *headers, *(p or b"" for pair in pairs for p in pair)])
+
+
+def block_of(pairs):
+    return native.compiled.MessageBlock.of([block_bytes(pairs)])

@@ -1,5 +1,4 @@
 from datetime import UTC, datetime
-from operator import itemgetter
 from types import FunctionType
 
 import pytest
@@ -60,13 +59,6 @@ def test_weights_add_up_and_what_cancels_goes(entries):
 def test_entries_are_measured_with_their_keys_and_a_delete_has_no_value():
     assert columns.sizes({b"a": b"12345", b"long key": None, b"": b""}) == (14, 8)
     assert columns.sizes({}) == (0, 0)
-
-
-def test_a_run_ends_where_either_part_changes_and_around_a_flagged_item():
-    items = [("a", 0, None), ("a", 0, None), ("a", 1, None), ("b", 1, None), ("b", 1, "!"), ("b", 1, "!")]
-    getters = itemgetter(0), itemgetter(1), itemgetter(2)
-    assert columns.run_ends([*items, ("b", 1, None)], *getters) == [2, 3, 4, 5, 6, 7]
-    assert columns.run_ends([], *getters) == []
 
 
 def test_short_texts_that_are_reused_never_stand_in_for_each_other():

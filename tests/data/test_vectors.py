@@ -11,11 +11,12 @@ from pipeline import record
 from pipeline.data import vectors
 from pipeline.data.batch import Batch
 from pipeline.data.keys import OrderedCodec, Placement
+from pipeline.data.messages import Record
 from pipeline.data.rows import RowCodec, UnreadableRow
 from pipeline.data.types import derive, record_type
 from pipeline.data.wire import ChangeDecoder, ChangeEncoder, MemorySchemas, Op
 from pipeline.errors import RowError
-from tests.data.samples import NOON, ORDER, Everything, Order, rows, seeded
+from tests.data.samples import NOON, ORDER, Everything, Order, block_of, rows, seeded
 
 ORDERS = RowCodec(record_type(Order))
 
@@ -99,12 +100,19 @@ def test_changes_are_scanned_into_their_halves_unless_one_needs_a_look(compiled)
     type, other = record_type(Order), Order(id="é", at=NOON, quantity=None)
     encode, decoder = ChangeEncoder(type).encode, ChangeDecoder(type, MemorySchemas())
     values = [encode(Op.APPEND, None, ORDER), encode(Op.CORRECT, ORDER, other), encode(Op.RETRACT, other)]
-    halves = decoder.scan(values, retractions=True)
+
+    def scan(values, **asked):
+        found = decoder.scan([Record(None, value, 0, 0) for value in values], **asked)
+        in_place = decoder.scan(block_of([(None, value) for value in values]), **asked)
+        assert (found and found.rows) == (in_place and in_place.rows)
+        return found
+
+    halves = scan(values, retractions=True)
     assert (halves.rows, halves.weights) == ([ORDER, ORDER, other, other], [1, -1, 1, -1])
     assert list(halves.origins) == [0, 1, 1, 2]
-    assert decoder.scan(values, retractions=False) is None
+    assert scan(values, retractions=False) is None
     for odd in (None, encode(Op.WATERMARK), encode(Op.DELETE, key=b"a1"), values[0] + b"\0"):
-        assert decoder.scan([*values, odd], retractions=True) is None
-    rows = decoder.scan([None, values[0], encode(Op.DELETE, key=b"a1")], deletes=(deletes := {}))
+        assert scan([*values, odd], retractions=True) is None
+    rows = scan([None, values[0], encode(Op.DELETE, key=b"a1")], deletes=(deletes := {}))
     assert (rows.rows, rows.weights, rows.origins, deletes) == ([ORDER], [1], [1], {0: None, 2: b"a1"})
-    assert decoder.scan([encode(Op.DELETE, key=b"\xff")], deletes={}) is None
+    assert scan([encode(Op.DELETE, key=b"\xff")], deletes={}) is None

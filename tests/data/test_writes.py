@@ -4,7 +4,7 @@ from random import Random
 
 import pytest
 
-from pipeline.data.writes import in_batches, produce_each, write_in_order
+from pipeline.data.writes import in_batches, write_in_order
 
 
 def test_each_partition_keeps_its_records_in_their_order():
@@ -28,20 +28,6 @@ def test_a_large_record_has_a_batch_to_itself():
     values = [bytes(500), None, b"", bytes(500), b""]
     [batches] = in_batches([("topic", 0, None, value) for value in values], 100).values()
     assert [some for _, some in batches] == [values[:1], values[1:3], values[3:4], values[4:]]
-
-
-def test_producing_stops_where_the_queue_is_full():
-    def produce(*record):
-        if len(sent) == 6:
-            raise BufferError
-        sent.append(record)
-
-    sent, keys, values = [], [None] * 20, [b"%d" % n for n in range(20)]
-    assert produce_each(produce, "topic", 3, keys, values, 18) == 20
-    assert produce_each(produce, "topic", 3, keys, values, 1) == 5
-    assert sent == [("topic", values[n], None, 3) for n in (18, 19, 1, 2, 3, 4)]
-    with pytest.raises(IndexError):
-        produce_each(produce, "topic", 3, [], values, 0)
 
 
 def test_entries_are_written_in_the_order_of_their_keys():

@@ -68,7 +68,7 @@ def test_stores_that_share_a_cache_each_read_their_own_values_of_any_size(new_ca
         store, model = stores[at := random.randrange(3)], models[at]
         some = keys[: random.choice([8, len(keys)])]
         for key in random.choices(some, k=random.randrange(6)):
-            size = random.choice([0, 3, 8, 9, 40, 41, 50] * 9 + [400, 40_000])
+            size = random.choice([0, 3, 8, 9, 40, 41, 50] * 9 + [400, 1_500, 40_000])
             model[key] = store.staged[key] = None if random.random() < 0.2 else random.randbytes(size)
         store.settle(CHECKPOINT)
         if random.random() < 0.01:
@@ -81,8 +81,9 @@ def test_stores_that_share_a_cache_each_read_their_own_values_of_any_size(new_ca
 def test_the_cache_is_bounded_by_what_its_values_have_grown_to(new_cache, growth):
     store = Store(MemoryBackend(), new_cache(100_000))
     for number in range(2_000):
-        store.put(b"\x10" + (number % 200).to_bytes(4), bytes(500 + number // 200 * 10 * growth))
+        store.put(key := b"\x10" + (number % 200).to_bytes(4), bytes(500 + number // 200 * 10 * growth))
         store.settle(CHECKPOINT)
+        store.get(key)
     found, _ = store.cache.find(store._owner, list(store.backend.entries), {}, b"")
     assert 25_000 < sum(map(len, filter(None, found))) <= store.cache.size <= 100_000
 

@@ -50,7 +50,7 @@ def pad(event):
 
 
 _start = os.environ.get("SMALL_START", "earliest")
-tally = Topology("tally")
+tally = Topology("tally", disable_rules=os.environ.get("SMALL_DISABLED", "").split())
 events = tally.source("events", Event, start=_start if _start.isalpha() else datetime.fromisoformat(_start))
 events.map(checked).aggregate(
     "totals", by="kind", events=Count(), total=Sum("amount"), most=Max("amount")

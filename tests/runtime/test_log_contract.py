@@ -104,8 +104,8 @@ def test_a_reader_whose_client_has_gone_deaf_goes_on_where_it_was(kafka, prefix,
         log.commit(1, *numbered([3]))
         reader, values = log._reader, [log.read(0, 0, 1).messages[0].value()]
         reader.start((topic, 1), None)
-        reader._consume(1, 0)  # which makes the assignment
-        reader._consumer.unassign()
+        reader._consume(0, 0)  # which makes the assignment
+        reader._consumer.client.unassign()
         monkeypatch.setattr("pipeline.kafka.reader._SILENCE", 3)
 
         def read_on():

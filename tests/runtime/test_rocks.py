@@ -1,5 +1,7 @@
 """Local state in RocksDB: its scans, its stored form, and how a database of format 1 is moved in."""
 
+import shutil
+import time
 from contextlib import closing
 from itertools import islice
 from random import Random
@@ -159,3 +161,30 @@ def test_a_new_database_has_all_its_stages_and_an_old_one_is_left_for_its_tasks_
     state.create(["c"])
     assert sorted(Rdict.list_cf(str(tmp_path / "state"))) == ["default", "stage/a", "stage/b"]
     assert held(state.open("a", 0)) == ENTRIES
+
+
+def after_a_crash(state, folder):
+    """What a process would find, had this one been killed just now."""
+    shutil.copytree(state.path, folder / "state")
+    with closing(LocalState(folder)) as copy:
+        backend = copy.open("a", 0)
+        return backend.checkpoint().offset, sorted(held(backend))
+
+
+def test_a_crash_loses_the_newest_writes_and_never_one_before_them(state, tmp_path):
+    def write(offset, size):
+        backend.write({bytes([offset]): bytes(size)}, CHECKPOINT._replace(offset=offset))
+        return after_a_crash(state, tmp_path / str(offset))
+
+    backend = state.open("a", 0)
+    assert write(1, 10) == write(2, 1 << 20) == (1, [b"\1"])
+    state.secure(time.monotonic())
+    assert write(3, 10) == (1, [b"\1"])
+    state.secure(time.monotonic() + rocks.UNLOGGED_SECONDS)
+    assert write(4, 10) == (4, [b"\1", b"\2", b"\3", b"\4"])
+
+
+def test_closing_keeps_writes_that_skipped_the_log(state):
+    state.open("a", 0).write(large := {b"\x10": bytes(1 << 20)}, CHECKPOINT)
+    state.close()
+    assert held(state.open("a", 0)) == large

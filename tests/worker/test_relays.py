@@ -11,6 +11,7 @@ from tests.servers.waiting import wait_for
 
 def test_a_row_goes_on_from_a_shuffle_while_its_source_waits_for_the_interval(deployment, monkeypatch):
     monkeypatch.setattr(cadence, "_COMMITS_AN_INTERVAL", 100_000)
+    monkeypatch.setenv("SMALL_DISABLED", "local_shuffle")
     tally = deployment(TALLY, partitions=1, commit_interval="1h")
     runtime, slot = deploy(tally.plan, tally.settings), Slot(tally.settings.state_dir)
     processor, source = Processor(runtime, slot, Metrics()), (f"{tally.settings.prefix}events", 0)

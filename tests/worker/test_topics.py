@@ -7,7 +7,7 @@ import pytest
 from confluent_kafka.admin import NewPartitions
 
 from pipeline.kafka.cluster import TopicSpec
-from tests.faults.small import TALLY, counted, publish
+from tests.faults.small import TALLY, Event, counted, publish
 from tests.servers.waiting import wait_for
 
 
@@ -65,7 +65,24 @@ def test_a_changelog_that_has_lost_its_last_commit_is_refused(tally):
     assert "has lost records: its state is for offset 10" in refusal(tally)
 
 
-def test_shuffles_are_purged_and_neither_they_nor_the_groups_offsets_are_needed_again(tally):
+def test_so_is_one_whose_task_was_handed_all_its_input(tally):
+    stage = tally.plan.stages["totals"]
+    earlier = list(tally.cluster.read(stage.changelog))
+    publish(tally, [Event(id=0, amount=2)])
+    tally.catch_up()
+    assert tally.cluster.offsets([(stage.topic, 0)], "end") == {(stage.topic, 0): 0}
+    for message in earlier:
+        tally.cluster.append(stage.changelog, message.key(), message.value(), 0)
+    publish(tally, [10])
+    assert "has lost records: its state is older than its last commit" in refusal(tally)
+
+
+@pytest.fixture
+def through_kafka(monkeypatch):
+    monkeypatch.setenv("SMALL_DISABLED", "local_shuffle")
+
+
+def test_shuffles_are_purged_and_neither_they_nor_the_groups_offsets_are_needed_again(through_kafka, tally):
     shuffle, cluster = (tally.plan.stages["totals"].topic, 0), tally.cluster
     assert cluster.offsets([shuffle], "start") == cluster.offsets([shuffle], "end") != {shuffle: 0}
     groups = [tally.plan.group, *(projection.group for projection in tally.plan.projections.values())]

@@ -43,7 +43,7 @@ class Adder:
         self._reset()
 
     def _reset(self) -> None:
-        self._sums = Sums(self._grouping.layout.width)
+        self._sums = Sums(self._grouping.layout.width, self._grouping.values_a_row)
         winners = (each for each in self._multisets if each.index in self._grouping.only_winners)
         self._best: dict[tuple[int, str], list[Any]] = {
             (each.index, end): [] for each in winners for end in sorted(each.uses)

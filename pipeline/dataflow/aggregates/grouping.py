@@ -41,6 +41,11 @@ class Grouping:
     """If it may hide the groups that a top would not take."""
 
     @property
+    def values_a_row(self) -> int:
+        """How many changed values count as one row of a budget. In a block they cost little."""
+        return 3 if self.compact else 1
+
+    @property
     def forgets(self) -> bool:
         return bool(self.only_winners) or self.only_ends
 

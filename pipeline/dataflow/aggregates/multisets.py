@@ -44,8 +44,8 @@ class Multisets:
         counted = [each for each in multisets if grouping.compact and each.only_counted]
         first = {each.field: each.index for each in reversed(counted)}
         self._homes = {each.index: first[each.field] for each in counted}
-        self.work = 0
-        """What has been written beyond an entry for each changed value, in rows of a budget."""
+        self._values_a_row, self.work = grouping.values_a_row, 0
+        """What has been written beyond what the changed values count for, in rows of a budget."""
 
     def read(self, group: Group, multiset: Multiset) -> Iterator[tuple[Any, int]]:
         tag, decode = bytes([multiset.index]), multiset.codec.decode
@@ -93,10 +93,11 @@ class Multisets:
         kept = enumerate(group.summaries)
         group.summaries = tuple(each if index in self._winners else Summary() for index, each in kept)
         self._add_outside([(0, group, counts)])
-        self.work += len(counts)
+        self.work += len(counts) // self._values_a_row
 
     def _add_outside(self, changes: list[tuple[int, Group, Change]]) -> dict[int, int]:
-        lacking = dict.fromkeys((at for at, _, _ in changes), 0)
+        lacking, staged = dict.fromkeys((at for at, _, _ in changes), 0), len(self._store.staged)
+        counted = sum(len(change) for *_, change in changes) // self._values_a_row
         if self._homes:
             changes = self._add_to_buckets(changes, lacking)
         entries = [group.values_at + entry for _, group, change in changes for entry in change]
@@ -110,6 +111,7 @@ class Multisets:
                 for (entry, weight), old in zip(change.items(), islice(again, len(change)), strict=True):
                     if entry[0] in self._summing and (sign := (old + weight > 0) - (old > 0)):
                         group.totals = self._summing[entry[0]].count(group.totals, entry[1:], sign)
+        self.work += max(len(self._store.staged) - staged - counted, 0)
         return lacking
 
     def _add_to_buckets(

@@ -10,10 +10,11 @@ from msgspec.structs import replace
 from pipeline.data.vectors import take, values
 from pipeline.dataflow.aggregates.exact import narrow, widen
 from pipeline.dataflow.aggregates.loops import add_at, merge_at, number_groups
-from pipeline.dataflow.state.backlog import PIECE_BYTES, Backlog
+from pipeline.dataflow.state.backlog import PIECE_BYTES, Backlog, parts
 from pipeline.dataflow.state.store import Store
 
 T = TypeVar("T")
+_ENTRY_BYTES = 16  # few are smaller, so this tells without encoding them that partials must be divided
 
 
 class Partials(msgspec.Struct, array_like=True):
@@ -62,9 +63,13 @@ class Partials(msgspec.Struct, array_like=True):
 
     def pieces(self, most_bytes: int) -> Iterator[bytes]:
         """Of narrowed partials, encoded."""
-        if len(encoded := msgspec.msgpack.encode(self)) > most_bytes and (halves := self.halves()):
-            for half in halves:
-                yield from half.pieces(most_bytes)
+        guess = _ENTRY_BYTES * self.entries
+        encoded = msgspec.msgpack.encode(self) if guess <= most_bytes or len(self) == 1 else b""
+        if (size := len(encoded) or guess) > most_bytes and (halves := self.halves()):
+            for each in (
+                map(self.__getitem__, parts(len(self), size, most_bytes)) if len(self) > 1 else halves
+            ):
+                yield from each.pieces(most_bytes)
         else:
             yield encoded
 
@@ -81,15 +86,16 @@ def backlog_of_partials(store: Store, name: str) -> Backlog[Partials]:
 class Sums:
     """Partials that are being added up, so that each key and pane is there once."""
 
-    def __init__(self, width: int) -> None:
+    def __init__(self, width: int, values_a_row: int = 1) -> None:
+        self._values_a_row = values_a_row
         self.partials = Partials([], [], [[] for _ in range(width)], [])
         self.values = 0
         """How many entries their changes to multisets have."""
         self._numbers: dict[int, dict[bytes, int]] = {}
 
     def __len__(self) -> int:
-        """As `Partials.entries`."""
-        return len(self.partials.keys) + self.values
+        """In rows of a budget."""
+        return len(self.partials.keys) + self.values // self._values_a_row
 
     def slots(self, keys: list[bytes], panes: list[int]) -> list[int]:
         """The place of each key and pane. New ones get totals of zero."""

@@ -177,7 +177,7 @@ class Aggregation(Operator):
         self._freeing = Timers(store, GROUPS, state.freed_to)
         if grouping.emit == "updates":
             self._showing.cursor = self._showing.after(END)
-        self._pending = Sums(grouping.layout.width)
+        self._pending = Sums(grouping.layout.width, grouping.values_a_row)
         self._by_pane = backlog_of_partials(store, context.name)
         self._by_slot = backlog_of_partials(store, f"{context.name}/slots")
         self._panes = None
@@ -295,7 +295,7 @@ class Aggregation(Operator):
             self._add(self._adder.take(), DERIVED)
         if self._pending:
             (self._panes.waiting if self._panes else self._by_pane).append(self._pending.partials)
-            self._pending = Sums(self._grouping.layout.width)
+            self._pending = Sums(self._grouping.layout.width, self._grouping.values_a_row)
         while budget.left and self._behind:
             if self._panes:
                 self._groups.opened_to = self._panes.opened_to
@@ -304,7 +304,7 @@ class Aggregation(Operator):
             if self._by_pane and not self._by_slot:
                 self._by_slot.append(self._groups.spread(self._by_pane, budget))
             for partials in self._by_slot.slices(budget):
-                budget.spend(partials.entries - len(partials))
+                budget.spend((partials.entries - len(partials)) // self._grouping.values_a_row)
                 self._show(self._groups.apply(partials, self._by_slot, budget), budget)
 
     def _show_until(self, time: int, budget: Budget) -> bool:

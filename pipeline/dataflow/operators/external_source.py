@@ -14,7 +14,7 @@ from pipeline.data.formats.debezium import EventDecoder
 from pipeline.data.formats.decoding import Events, RowDecoder
 from pipeline.data.formats.keys import Evidence, KeyReader
 from pipeline.data.formats.registry import Registry
-from pipeline.data.messages import Message, Replayed
+from pipeline.data.messages import Message, Replayed, log_times
 from pipeline.data.rows import RowCodec
 from pipeline.data.wire import Changes, Op
 from pipeline.dataflow.budget import Budget
@@ -25,7 +25,6 @@ from pipeline.dataflow.node import StateTable
 from pipeline.dataflow.operator import Operator
 from pipeline.dataflow.operators.merge import RECORD, TRUNCATE, Entry
 from pipeline.dataflow.operators.source import Source, SourceNode
-from pipeline.dataflow.sources.clock import log_times
 from pipeline.dataflow.sources.mergers import APPEND, DELETE, SKIP, SNAPSHOT_BEGIN, UPSERT, Arrivals
 from pipeline.dataflow.sources.old_rows import LastRows
 from pipeline.dataflow.sources.strategies import Append, Changelog, Ledger, Merge, Upsert

@@ -14,7 +14,7 @@ from pipeline.data.columns import longest
 from pipeline.data.envelope import EPOCH_MARK
 from pipeline.data.formats.choices import Format
 from pipeline.data.keys import Placement
-from pipeline.data.messages import MAX_ROW_BYTES, Message
+from pipeline.data.messages import MAX_ROW_BYTES, Message, log_times, value_sizes, values_of
 from pipeline.data.rows import RowCodec
 from pipeline.data.wire import ChangeDecoder, Changes, NewerVersion, SchemaConflict
 from pipeline.dataflow.budget import Budget
@@ -24,7 +24,7 @@ from pipeline.dataflow.letters import DeadLetter, describe
 from pipeline.dataflow.node import Catalog, Node, Pin, Requirement, StateTable
 from pipeline.dataflow.operator import Operator
 from pipeline.dataflow.properties import typed
-from pipeline.dataflow.sources.clock import Timing, doubt, event_times, half_times, log_times, running_max
+from pipeline.dataflow.sources.clock import Timing, doubt, event_times, half_times, highest_time, running_max
 from pipeline.dataflow.sources.mergers import (
     CORRECT,
     DELETE,
@@ -198,10 +198,9 @@ class Source(Operator):
 
     def process(self, port: int, messages: Sequence[Message]) -> int:
         context = self.context
-        values = list(map(type(messages[0]).value, messages))
-        if self._take_as_columns(messages, values):
+        if self._take_as_columns(messages):
             return 0
-        changes = self._decode(values)
+        changes = self._decode(values := values_of(messages))
         for index, error in sorted(changes.failures.items()):
             if isinstance(error, NewerVersion | SchemaConflict):
                 raise PartitionHalted(context.input.origin(index), str(error))
@@ -243,37 +242,50 @@ class Source(Operator):
         self.emit(batch)
         return 0
 
-    def _take_as_columns(self, messages: Sequence[Message], values: list[bytes | None]) -> bool:
+    def _take_as_columns(self, messages: Sequence[Message]) -> bool:
         """Does nothing, and returns False, if any record needs a look of its own."""
         input, node, merger = self.context.input, self._node, self._merger
         if node.dedupe is not None or node.format is not None or input.redriving:
             return False
         upserts, deletes = type(merger) is UpsertMerger, dict[int, bytes | None]()
-        if (merger.keyed and (not upserts or self.context.watched)) or longest(values) > MAX_ROW_BYTES:
+        if (merger.keyed and (not upserts or self.context.watched)) or value_sizes(messages)[
+            1
+        ] > MAX_ROW_BYTES:
             return False
-        retractions = isinstance(merger, ChangelogMerger)
-        rows = self._decoder.scan(values, retractions=retractions, deletes=deletes if upserts else None)
+        retractions = upserts or isinstance(merger, ChangelogMerger)
+        rows = self._decoder.scan(messages, retractions=retractions, deletes=deletes if upserts else None)
         if not rows or (keyed := self._keyed(messages, rows, deletes) if upserts else ()) is None:
             return False
         if input.admit:  # which takes them all, since none is a control
             input.admit(Changes([], [], [], []), messages)
-        self._advance(half_times(self._timing, rows, len(values)), {})
+        highest = None if input.wants_clocks else highest_time(self._timing, messages, rows)
+        self._advance(half_times(self._timing, rows, len(messages)) if highest is None else [highest], {})
         if keyed and isinstance(merger, UpsertMerger):
-            rows = merger.replace(range(len(values)), keyed[0], keyed[1], [None] * len(values))
+            rows = merger.replace(range(len(messages)), *keyed)
         self.context.succeeded()
         self.emit(rows)
         return True
 
     def _keyed(
         self, messages: Sequence[Message], rows: Batch, deletes: dict[int, bytes | None]
-    ) -> tuple[list[Any], list[Any]] | None:
-        """Each record's key and packed row. None if a row does not fit, or a key is missing or misplaced."""
+    ) -> tuple[list[Any], list[Any], list[Any]] | None:
+        """Each record's key, its packed new row, and if it has none, the old row that it names.
+
+        None if a row does not fit, or a key is missing, changed or misplaced.
+        """
         try:
             news: list[Any] = list(rows.pack(self._stored, any_size=True))
         except RowError:
             return None
         found, homes = self._placement.place(rows, news, self._partitions)
-        keys = list(found)
+        keys, origins, befores = list(found), rows.origins, [None] * len(messages)
+        for at in reversed([at for at, weight in enumerate(rows.weights) if weight < 0]):
+            if at + 1 == len(origins) or origins[at + 1] != origins[at]:
+                befores[origins[at]], news[at] = self._stored.unpack(news[at]), None
+            elif found[at] == found[at + 1]:
+                del keys[at], news[at]
+            else:
+                return None
         for index, given in deletes.items():
             if (key := messages[index].key() if given is None else given) is None:
                 return None
@@ -283,7 +295,7 @@ class Source(Operator):
                 return None
             keys.insert(index, key)
             news.insert(index, None)
-        return (keys, news) if homes.count(self.context.partition) == len(homes) else None
+        return (keys, news, befores) if homes.count(self.context.partition) == len(homes) else None
 
     def _sweep(self, snapshot: str) -> bool:
         """Returns whether every row that the snapshot lacks has been deleted."""

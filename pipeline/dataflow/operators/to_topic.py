@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import compress
+from operator import not_
 from typing import Any
 
 from pipeline.data.batch import DERIVED, Batch
@@ -292,10 +293,13 @@ class KeylessTopic(Operator):
         for packed, taken in self.attempt(self._pack, batch):
             weights = taken.weights
             if weights.count(1) < len(weights):
-                for row, weight in zip(packed, weights, strict=True):
-                    if weight < 0:
-                        self._retracted[row] -= weight
-                taken = taken.take([at for at, weight in enumerate(weights) for _ in range(weight)])
+                adds = [weight > 0 for weight in weights]
+                for at in compress(range(len(adds)), map(not_, adds)):
+                    self._retracted[packed[at]] -= weights[at]
+                if max(weights) > 1:
+                    taken = taken.take([at for at, weight in enumerate(weights) for _ in range(weight)])
+                else:
+                    taken = taken.where(adds)
                 packed = taken.pack(self._codec)
             self._added += packed
             self._appends += self._writer.records([APPEND] * len(taken), [None] * len(taken), packed, taken)
@@ -303,12 +307,12 @@ class KeylessTopic(Operator):
     def flush(self, inputs: Sequence[Progress], budget: Budget) -> Progress:
         appends, retracted = self._appends, self._retracted
         if retracted:
-            appends = []
-            for row, record in zip(self._added, self._appends, strict=True):
-                if retracted.get(row):
+            kept = [True] * len(appends)
+            for at in compress(range(len(kept)), map(retracted.__contains__, self._added)):
+                if retracted[row := self._added[at]]:
                     retracted[row] -= 1
-                else:
-                    appends.append(record)
+                    kept[at] = False
+            appends = list(compress(appends, kept))
             rows = list(retracted.elements())
             self.context.send(self._writer.records([RETRACT] * len(rows), rows, [None] * len(rows)))
         self.context.send(appends)

@@ -7,8 +7,8 @@ from typing import Any
 
 from pipeline.data import columns
 from pipeline.data.batch import Batch
-from pipeline.data.messages import LOG_APPEND_TIME, Message
-from pipeline.data.vectors import micros
+from pipeline.data.messages import LOG_APPEND_TIME, Message, log_times
+from pipeline.data.vectors import latest, micros
 from pipeline.dataflow.state.tables import BEGINNING
 
 
@@ -20,14 +20,10 @@ class Timing:
     max_ahead: int
 
 
-def log_times(messages: Sequence[Message]) -> list[int]:
-    return [message.timestamp()[1] * 1_000 for message in messages]
-
-
 def _vouched_for(timing: Timing, messages: Sequence[Message], time: int) -> bool:
-    """The broker's timestamps rise through a batch, so the first can vouch for the rest."""
+    """Whether no record is too early for that time. The broker's own timestamps rise through a batch."""
     kind, first = messages[0].timestamp()
-    return kind == LOG_APPEND_TIME and time <= first * 1_000 + timing.max_ahead
+    return time <= (first * 1_000 if kind == LOG_APPEND_TIME else min(log_times(messages))) + timing.max_ahead
 
 
 def event_times(timing: Timing, rows: list[Any]) -> list[int]:
@@ -52,10 +48,16 @@ def half_times(timing: Timing, halves: Batch, count: int) -> list[int]:
     return times
 
 
+def highest_time(timing: Timing, messages: Sequence[Message], halves: Batch) -> int | None:
+    """The highest of `half_times`, unless any may be in doubt."""
+    found = None if timing.field is None else latest(halves.vector(timing.field), halves.weights)
+    return BEGINNING if found is None else found if _vouched_for(timing, messages, found) else None
+
+
 def doubt(timing: Timing, messages: Sequence[Message], times: list[int]) -> int:
     """Put BEGINNING for each time that is far ahead of its Kafka timestamp. Returns how many there were."""
     doubted = 0
-    if (latest := max(times)) > BEGINNING and not _vouched_for(timing, messages, latest):
+    if (highest := max(times)) > BEGINNING and not _vouched_for(timing, messages, highest):
         for index, stamp in enumerate(log_times(messages)):
             if times[index] > stamp + timing.max_ahead:
                 times[index] = BEGINNING

@@ -30,12 +30,18 @@ Weighted = list[tuple[bytes, int]]
 load_weighted = msgspec.msgpack.Decoder(Weighted).decode
 
 
+def parts(count: int, size: int, most_bytes: int) -> Iterator[slice]:
+    """Two or more slices of `count` items that have `size` bytes in all. Most are within `most_bytes`."""
+    step = max(count * most_bytes * 3 // (4 * max(size, most_bytes)), 1)
+    return (slice(start, start + step) for start in range(0, count, step))
+
+
 def in_pieces(items: Any) -> Iterator[bytes]:
     if len(encoded := msgspec.msgpack.encode(items)) <= PIECE_BYTES or len(items) == 1:
         yield encoded
     else:
-        yield from in_pieces(items[: len(items) // 2])
-        yield from in_pieces(items[len(items) // 2 :])
+        for part in parts(len(items), len(encoded), PIECE_BYTES):
+            yield from in_pieces(items[part])
 
 
 class Backlog(Generic[T]):

@@ -26,8 +26,11 @@ class PlainCache:
     def size(self) -> int:
         return self._newer_bytes + self._older_bytes
 
-    def keep(self, owner: int, entries: dict[bytes, bytes | None]) -> None:
-        """Call it for all that is committed. None says that a key is absent."""
+    def keep(self, owner: int, entries: dict[bytes, bytes | None], written: bool = False) -> None:
+        """Call it for all that is committed. None says that a key is absent.
+
+        Most large values that are `written` are never read, so the compiled cache waits until they are.
+        """
         for key, value in entries.items() if self.limit else ():
             size = len(key) + len(value or b"") + _ENTRY_OVERHEAD
             if (owner, key) in self._newer:

@@ -153,7 +153,7 @@ class Store:
         """Make the staged writes, now committed to the changelog, part of local state."""
         self._note_keys()
         self.backend.write(self.staged, checkpoint)
-        self.cache.keep(self._owner, self.staged)
+        self.cache.keep(self._owner, self.staged, True)
         self.staged = {}
         self._staged_order.clear()
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable
 from functools import lru_cache
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 from pipeline.expr.functions.registry import fixed, generic, sized
 from pipeline.expr.functions.text import lower
@@ -12,6 +12,8 @@ from pipeline.expr.tree import Constant, Expr, Function
 from pipeline.expr.types import BOOL, INT, TEXT, Mistake, list_of
 
 _NO_TEXT, _WHOLE_MATCH = Constant("", TEXT), Constant(0, INT)
+_KNOWN_TEXTS, _LONGEST_KNOWN = 16_384, 256
+T = TypeVar("T")
 
 
 @lru_cache(maxsize=512)
@@ -102,6 +104,17 @@ def _with_regex(
     return call(Function(name, run), [pattern, flags, *args], gives)
 
 
+def _remembering(run: Callable[..., T]) -> Callable[..., T]:
+    """A call to RE2 costs as much as reading several records, and a column's texts often repeat."""
+    known = lru_cache(maxsize=_KNOWN_TEXTS)(run)
+
+    def answer(pattern: str, flags: str, text: str, *rest: int) -> T:
+        return (known if len(pattern) + len(text) <= _LONGEST_KNOWN else run)(pattern, flags, text, *rest)
+
+    return answer
+
+
+@_remembering
 def _is_found(pattern: str, flags: str, text: str) -> bool:
     return _finder(pattern.encode(), flags)(text.encode()) is not None
 
@@ -111,6 +124,7 @@ def _matches(text: Expr, pattern: Expr, flags: Expr = _NO_TEXT) -> Expr:
     return _with_regex("regexp_matches", _is_found, BOOL, pattern, flags, text)
 
 
+@_remembering
 def _is_whole(pattern: str, flags: str, text: str) -> bool:
     return _regex(pattern.encode(), flags).fullmatch(text.encode()) is not None
 
@@ -120,6 +134,7 @@ def _full_match(text: Expr, pattern: Expr, flags: Expr = _NO_TEXT) -> Expr:
     return _with_regex("regexp_full_match", _is_whole, BOOL, pattern, flags, text)
 
 
+@_remembering
 def _group(pattern: str, flags: str, text: str, group: int) -> str:
     found = (regex := _regex(pattern.encode(), flags)).search(text.encode())
     return ((found and 0 <= group <= regex.groups and found.group(group)) or b"").decode()
