@@ -1,8 +1,8 @@
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-_Run: TypeAlias = tuple[str, int, int, bytes | tuple[int, str]]
-"""A topic, a partition, the last offset, and a block's bytes or else an error's code and text."""
+_Run: TypeAlias = tuple[str, int, int, int, bytes | tuple[int, str]]
+"""A topic, a partition, the first and last offsets, and a block's bytes or else an error's code and text."""
 
 def bind(path: bytes) -> bool: ...
 

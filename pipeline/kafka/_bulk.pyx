@@ -137,7 +137,7 @@ cdef list runs_of(Record** records, Py_ssize_t count):
                     break
                 end += 1
             content = block_of(records + start, end - start)
-        runs.append((topic, first.partition, records[end - 1].offset, content))
+        runs.append((topic, first.partition, first.offset, records[end - 1].offset, content))
         start = end
     return runs
 

@@ -62,7 +62,8 @@ class Run(NamedTuple):
     """Consecutive records of a partition, or else an error. Its end counts as one."""
 
     partition: Partition
-    offset: int  # the last record's, or the error's
+    first: int  # offset
+    last: int
     content: bytes | list[Any] | KafkaError
 
 
@@ -144,16 +145,17 @@ class BulkConsumer:
         messages, runs = self.client.consume(most, 0 if self._handle else timeout), list[Run]()
         for (topic, number, is_sound), group in groupby(messages, _place):
             if is_sound:
-                runs.append(Run((topic, number), (some := list(group))[-1].offset(), some))
+                some = list(group)
+                runs.append(Run((topic, number), some[0].offset(), some[-1].offset(), some))
             else:
-                runs += (Run((topic, number), each.offset() or 0, each.error()) for each in group)
+                runs += (Run((topic, number), 0, each.offset() or 0, each.error()) for each in group)
         if self._handle:
             self._divert()
             runs += (
-                Run((topic, number), offset, found if isinstance(found, bytes) else KafkaError(*found))
-                for topic, number, offset, found in _take(self._handle, most, timeout, progress)
+                Run((topic, number), first, last, found if isinstance(found, bytes) else KafkaError(*found))
+                for topic, number, first, last, found in _take(self._handle, most, timeout, progress)
             )
-        for partition, _, content in runs if self.unheard else ():
+        for partition, _, _, content in runs if self.unheard else ():
             if not isinstance(content, KafkaError) or content.code() == KafkaError._PARTITION_EOF:
                 self.unheard.pop(partition, None)
         return runs

@@ -156,13 +156,18 @@ class Reader:
     def _batches(self, runs: list[Run]) -> list[RecordBatch]:
         contents: dict[Partition, list[Any]] = {}
         ends: dict[Partition, tuple[int, bool]] = {}
-        for partition, offset, content in runs:
+        for partition, first, last, content in runs:
             at_end = isinstance(content, KafkaError)
             if isinstance(content, KafkaError) and content.code() != KafkaError._PARTITION_EOF:
                 self._failed(partition, content)
-            elif partition in self._reading:
+            elif partition not in self._reading or partition in self._restarted:
+                continue
+            elif not at_end and first < (self._reading[partition] or 0):
+                # The answer to an earlier start's search for the oldest offset can send the client back.
+                self._restarted.add(partition)
+            else:
                 contents.setdefault(partition, []).extend([] if at_end else [content])
-                self._reading[partition] = position = offset if at_end else offset + 1
+                self._reading[partition] = position = last if at_end else last + 1
                 ends[partition] = position, at_end
         batches = {at: RecordBatch(*at, messages_in(each), *ends[at]) for at, each in contents.items()}
         for at, batch in batches.items():

@@ -105,6 +105,16 @@ def test_a_partition_is_heard_however_often_it_is_started_again(topic):
         assert next(made.batches([0], 1)).messages[0].offset() == position
 
 
+def test_a_client_that_goes_back_by_itself_repeats_no_record(topic):
+    (made := topic()).fill(1, 50)
+    offsets = [each.offset() for batch in made.batches([0]) for each in batch.messages]
+    made.reader._consumer.client.seek(TopicPartition(made.name, 0, 10))
+    made.write([(0, None, b"new")])
+    while len(offsets) <= 50:
+        offsets += [each.offset() for batch in made.batches([0]) for each in batch.messages]
+    assert offsets == [*range(50), 51]
+
+
 def test_an_offset_that_is_gone_is_reported(topic):
     (made := topic()).fill(1, 50)
     made.cluster.purge({(made.name, 0): 20})

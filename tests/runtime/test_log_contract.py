@@ -103,7 +103,7 @@ def test_a_reader_whose_client_has_gone_deaf_goes_on_where_it_was(kafka, prefix,
         log.commit(0, *numbered(range(3)))
         log.commit(1, *numbered([3]))
         reader, values = log._reader, [log.read(0, 0, 1).messages[0].value()]
-        reader.start((topic, 1), None)
+        reader.start((topic, 1), 0)
         reader._consume(0, 0)  # which makes the assignment
         reader._consumer.client.unassign()
         monkeypatch.setattr("pipeline.kafka.reader._SILENCE", 3)
