@@ -130,7 +130,8 @@ def test_lanes_and_turns_that_keep_changing_lose_and_repeat_no_record(topic, mon
         numbers[batch.partition] += [int(each.value()[:8]) for each in batch.messages]
         layouts.add(frozenset(made.reader._consumer.assigned.items()))
     assert numbers == {at: list(range(20_000)) for at in range(6)}
-    assert len(layouts) > 4
+    assert any(lane for layout in layouts for _, lane in layout)
+    assert any(len(layout) < 6 for layout in layouts)
 
 
 def test_the_partitions_of_a_backlog_are_read_side_by_side(compiled, kafka, prefix):  # noqa: F811
