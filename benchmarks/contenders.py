@@ -37,6 +37,12 @@ def _functions(job: str) -> Environment:
     return _ours(job, "functions")
 
 
+def _remote(job: str) -> Environment:
+    """One worker that shuffles as if each task were on another."""
+    command, versions = _functions(job)
+    return Environment(["env", "BENCH_REMOTE=1", *command], versions)
+
+
 def _released(job: str) -> Environment:
     path = os.pathsep.join([str(release.installed()), str(ROOT)])
     return Environment(
@@ -70,6 +76,7 @@ CONTENDERS = {
         "pipeline", "exactly once; publishing is idempotent, with a receipt a row", _ours, "envelope"
     ),
     "functions": Contender("pipeline, Python functions", "exactly once", _functions, "envelope"),
+    "remote": Contender("pipeline, all through Kafka", "exactly once", _remote, "envelope"),
     "release": Contender("pipeline 0.1.0", "exactly once", _released, "envelope"),
     "flink": Contender("Flink SQL", "exactly once", _flink),
     "pathway": Contender("Pathway", "none: persistence is off, and state is in memory", _python("pathway")),

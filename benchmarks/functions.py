@@ -39,7 +39,8 @@ minutes.to_topic("out", compacted=True)
 passthrough = Topology("passthrough")
 passthrough.source(INPUT, Order, external=True).filter(is_paid).map(to_sale, into=Sale).to_topic("out")
 
-shuffles = Topology("shuffles")
+_REMOTE = {"disable_rules": "local_shuffle"} if os.environ.get("BENCH_REMOTE") else {}
+shuffles = Topology("shuffles", **_REMOTE)
 totals = shuffles.source(INPUT, Order, external=True).aggregate(
     "first", by="store", into=Total, orders=Count(), cents=Sum("cents")
 )

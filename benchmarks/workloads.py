@@ -89,7 +89,7 @@ _ALL = (
         "shuffles",
         "Latency through four shuffles",
         *("shuffles", Order, orders.orders, Total, expected.renamed_totals, "latest by key"),
-        ("release",),
+        ("remote", "release"),
         paced=True,
     ),
     *(
