@@ -80,7 +80,7 @@ class Exchange(ABC):
         return Batch.unpacked(codec, items, sent.weights[start:end], range(len(items)))
 
     def after(self, sent: ShuffleBatch, count: int) -> ShuffleBatch:
-        """The record without its first `count` items."""
+        """The record without its first `count` rows or partials. A merge's is never handed over."""
         rest = {name: getattr(sent, name)[count:] for name in ("rows", "weights", "offsets")}
         return msgspec.structs.replace(sent, **rest, partials=sent.partials and sent.partials[count:])
 

@@ -439,7 +439,7 @@ class Processor:
         return prepared
 
     def _place_in_commit(self, pair: tuple[AssignedTask, Task]) -> tuple[int, float]:
-        """Otherwise a stage comes after those that feed it, so that it can be handed their batches."""
+        """After those left out, a stage follows those that feed it, so that it can take their batches."""
         assigned, _ = pair
         return -1 if assigned.left_out else self._depths[assigned.stage], assigned.prepared_at
 

@@ -198,6 +198,23 @@ def test_the_new_generation_has_the_current_rows(kind, grown, monkeypatch):
         assert not any(task.store.get(seeds.KEY) for task in driver._machine.tasks.values())
 
 
+def test_a_change_that_is_merged_while_the_state_is_being_copied_is_not_lost(monkeypatch):
+    driver, producer = Driver(counted(1, format=Json()), partitions=1, now=NOW), Producer("json", Random(0))
+    machine, read = driver._machine, MemoryReading.read
+    producer.change(driver)
+    driver.flush()
+
+    def read_while_it_works(self, topic, partition, start):
+        if topic.endswith("source.rows.state") and not start:
+            producer.change(driver)
+            machine.feed(source := machine.tasks["source.rows", 0])
+            machine.commit(source, hands_on=lambda: True)
+        return read(self, topic, partition, start)
+
+    monkeypatch.setattr(MemoryReading, "read", read_while_it_works)
+    producer.check(succeed(driver, counted(2, format=Json())))
+
+
 def test_what_was_never_read_waits_until_the_generation_is_live(monkeypatch):
     monkeypatch.setattr(seeder, "_QUIET_SECONDS", -1)
 

@@ -115,9 +115,6 @@ class _InOrder(Exchange):
         context.input.sources = sent.topic, sent.partition, [entry[4] for entry in items]
         return items
 
-    def after(self, sent: ShuffleBatch, count: int) -> ShuffleBatch:
-        return msgspec.structs.replace(sent, rows=[msgspec.msgpack.encode(self.items(sent)[count:])])
-
     def packed_rows(self, sent: ShuffleBatch) -> list[bytes]:
         return [row for op, _, row, *_ in self.items(sent) if op == UPSERT and row]
 
