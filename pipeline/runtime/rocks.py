@@ -164,9 +164,13 @@ class LocalState:
         options.disable_wal = stage in self._unlogged  # type: ignore[method-assign, assignment]
         with self.failing_clearly():
             self.family(stage).write(batch, options)
+        self.secure(time.monotonic())
 
     def secure(self, now: float) -> None:
-        """Flush what has long been only in memory, which bounds the restore after a crash."""
+        """Flush what has long been only in memory, which bounds the restore after a crash.
+
+        Each write does this too, so only a caller whose writes may cease needs it.
+        """
         for stage in [stage for stage, since in self._unlogged.items() if now - since >= UNLOGGED_SECONDS]:
             with self.failing_clearly():
                 self.family(stage).flush(wait=True)

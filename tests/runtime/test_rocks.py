@@ -188,3 +188,10 @@ def test_closing_keeps_writes_that_skipped_the_log(state):
     state.open("a", 0).write(large := {b"\x10": bytes(1 << 20)}, CHECKPOINT)
     state.close()
     assert held(state.open("a", 0)) == large
+
+
+def test_a_writer_with_no_housekeeping_goes_back_to_the_log_too(state, tmp_path, monkeypatch):
+    (backend := state.open("a", 0)).write({b"\1": bytes(1 << 20)}, CHECKPOINT)
+    monkeypatch.setattr(rocks, "UNLOGGED_SECONDS", 0)
+    backend.write({b"\2": b""}, CHECKPOINT._replace(offset=8))
+    assert after_a_crash(state, tmp_path / "copy") == (8, [b"\1", b"\2"])
