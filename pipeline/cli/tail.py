@@ -21,6 +21,7 @@ from pipeline.settings import Settings
 from pipeline.terminal import printable_json
 
 if TYPE_CHECKING:
+    from pipeline.data.messages import Message, RecordBatch
     from pipeline.keyspace.ops import KeyOp
 
 
@@ -52,26 +53,24 @@ def tail(
     ends = cluster.offsets([(found.name, number) for number in numbers], "end")
     printer = _Printer(cluster, found.name, format, namespace)
     try:
-        if all:
-            printer.print(before(ends, cluster.read(found.name, numbers)))
-        else:
-            printer.print(latest(cluster, ends, last))
-        for messages in _arrivals(settings, ends) if follow else ():
-            printer.print(messages)
+        first = before(ends, cluster.read(found.name, numbers)) if all else latest(cluster, ends, last)
+        printer.print((message.partition(), message) for message in first)
+        for batch in _arrivals(settings, ends) if follow else ():
+            printer.print((batch.partition, message) for message in batch.messages)
     except KeyboardInterrupt:
         pass
     except BrokenPipeError:  # as from `| head`. Python would otherwise complain as it exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
-def _arrivals(settings: Settings, ends: dict[tuple[str, int], int]) -> Iterator[Iterable[Any]]:
+def _arrivals(settings: Settings, ends: dict[tuple[str, int], int]) -> Iterator["RecordBatch"]:
     from pipeline.kafka.reader import Reader
 
     with closing(Reader(settings, f"{settings.prefix}pipeline.reader")) as reader:
         for at, end in ends.items():
             reader.start(at, end)
         while True:
-            yield from (batch.messages for batch in reader.read(1_000, 0.1) if batch.messages)
+            yield from reader.read(1_000, 0.1)
             while reader.out_of_range:
                 topic, number = at = reader.out_of_range.pop()
                 say(f"Records of {topic}[{number}] were deleted before they were read.")
@@ -90,25 +89,30 @@ class _Printer:
         self._decoder = Decoder(schemas, registry and registry.for_subject(f"{topic}-value"))
         self._keys = Decoder(schemas, registry and registry.for_subject(f"{topic}-key"))
         self._resp, self._wanted, self._seen = format == "resp", namespace, namespace
-        self._joiner, self._begun = Joiner(), False
+        self._topic, self._joiner, self._begun = topic, Joiner(), False
 
-    def print(self, messages: Iterable[Any]) -> None:
+    def print(self, messages: Iterable[tuple[int, "Message"]]) -> None:
+        """Each comes with its partition."""
         self._decoder.forget_missing()
         self._keys.forget_missing()
-        for message in messages:
+        for number, message in messages:
             decoded = self._decoder.value(message.value())
             op = _key_op(decoded)
             if op is None or self._wanted in (None, op.namespace):
-                for line in self._commands(message, op) if self._resp else [self._json(message, decoded, op)]:
+                for line in (
+                    self._commands(number, message, op)
+                    if self._resp
+                    else [self._json(number, message, decoded, op)]
+                ):
                     print(line)
         sys.stdout.flush()
 
-    def _json(self, message: Any, decoded: dict[str, Any], op: "KeyOp | None") -> str:
+    def _json(self, number: int, message: "Message", decoded: dict[str, Any], op: "KeyOp | None") -> str:
         from pipeline.keyspace.render import to_json
 
         micros = message.timestamp()[1] * 1_000
         line = {
-            "partition": message.partition(),
+            "partition": number,
             "offset": message.offset(),
             "timestamp": from_micros(micros) if 0 <= micros <= MAX_MICROS else None,
             "key": self._keys.key(message.key()),
@@ -116,12 +120,12 @@ class _Printer:
         }
         return printable_json(json.dumps(plain(line), ensure_ascii=False))
 
-    def _commands(self, message: Any, op: "KeyOp | None") -> list[str]:
+    def _commands(self, number: int, message: "Message", op: "KeyOp | None") -> list[str]:
         from pipeline.keyspace.render import quote, to_resp
 
         if op is None:
             raise PipelineError(
-                f"{message.topic()}[{message.partition()}] at offset {message.offset()} is not an op of a "
+                f"{self._topic}[{number}] at offset {message.offset()} is not an op of a "
                 "keyspace. --format resp is for the topic that `pipeline capture` writes."
             )
         if self._seen not in (None, op.namespace):

@@ -52,7 +52,12 @@ class SavedTask(msgspec.Struct, array_like=True):
     letters: int = 0
     caught_up_at: int = 0
     skip: int = 0
-    handed: int = 0
+
+
+class _Handed(msgspec.Struct, array_like=True):
+    """It has an entry of its own, which a worker of the first release leaves alone."""
+
+    times: int = 0
 
 
 @dataclass
@@ -97,14 +102,14 @@ class Task:
         self.position, self.is_new = saved.position, stored is None
         self.caught_up_at = saved.caught_up_at
         """On a compacted source, the last time at which it is known to have read all of its partition."""
-        self.handed = saved.handed
-        """How often it has taken batches that were never in its partition. They do not move its position."""
         self.unread: deque[RecordBatch] = deque()
         self._input = Records(stage.topic, partition, saved.position, stage.wants_clocks)
         letters = LetterIndex(stage.name, partition, store, saved.letters)
         self._staging = Staging(
             deployment, stage.name, store, self._input, letters, activity or Activity(), now
         )
+        self._handing = Context("/handed", self._staging)
+        self._handed = _Handed() if stage.is_source else self._handing.load(_Handed)
         self._wiring = self._wire()
         self._vertices = list(self._wiring.vertices.values())
         self._first = self._vertices[0].operator
@@ -132,6 +137,11 @@ class Task:
     @property
     def halted(self) -> bool:
         return self._halt is not None and self.position >= self._halt.offset
+
+    @property
+    def handed(self) -> int:
+        """How often it has taken batches that were never in its partition. Its position does not tell."""
+        return self._handed.times
 
     @property
     def last_fill(self) -> int:
@@ -267,7 +277,8 @@ class Task:
                 rest[0] = self._feeder.give_up(self._wiring.readers, rest[0])
         self._input.budget.end_slice()
         self._staging.counts[CounterMetric.RECORDS, self.stage.name] += done
-        self.handed += 1
+        self._handed.times += 1
+        self._handing.save(self._handed)
         return rest
 
     def redrive(self, letter: DeadLetter) -> None:
@@ -384,8 +395,7 @@ class Task:
             self.position,
             staging.letters.serial,
         ]
-        saved += [self.caught_up_at, feeder.skip] * bool(self.caught_up_at or feeder.skip or self.handed)
-        saved += [self.handed] * bool(self.handed)
+        saved += [self.caught_up_at, feeder.skip] if self.caught_up_at or feeder.skip else []
         self.store.put(TASK, msgspec.msgpack.encode(saved))
         counts, stage = +staging.counts, self.stage
         staging.outgoing, staging.late, staging.letters.letters, staging.counts = [], [], [], Counter()

@@ -60,6 +60,6 @@ framed.source("rows", Row, format=ConfluentAvro()).materialize("rows")
 hops = Topology("hops")
 hops.source("clicks", Click).aggregate("hops", window=Hopping("2h", "1s"), n=Count()).materialize("out")
 
-pairs = Topology("pairs")
+pairs = Topology("pairs", disable_rules="local_shuffle")  # so that a record of its shuffle is half read
 labels = pairs.source("labels", Label)
 pairs.source("rows", Row).join("pairs", labels, on="text").materialize("out")

@@ -86,5 +86,9 @@ def test_a_worker_and_a_sample_of_the_tests_run(python, versions, kafka, tmp_pat
     install = venv / "bin/pip", "install", "--quiet", "--constraint", "constraints.txt"
     run(*install, *TOOLS)
     run(*install, "--no-build-isolation", "--editable", f".[{','.join(EXTRAS)}]")
-    run(venv / "bin/python", "-c", "import pipeline.data._native, pipeline.kafka._bulk, pipeline.publish._fast_path")
+    run(
+        venv / "bin/python",
+        "-c",
+        "import pipeline.data._native, pipeline.kafka._bulk, pipeline.publish._fast_path",
+    )
     run(venv / "bin/pytest", "-q", "--tb=short", "--show-capture=no", *SAMPLE)

@@ -3,14 +3,16 @@
 import pytest
 
 from pipeline import Append, Count, Sum, Topology
-from pipeline.dataflow.state.tables import TASK
+from pipeline.dataflow.state.tables import OPERATORS
 from pipeline.testing import Driver
 from tests.faults.small import Event
 
 
 def shop(**options):
     topology = Topology("shop", **options)
-    totals = topology.source("events", Event, merge=Append()).aggregate("totals", by="kind", total=Sum("amount"))
+    totals = topology.source("events", Event, merge=Append()).aggregate(
+        "totals", by="kind", total=Sum("amount")
+    )
     totals.aggregate("sizes", by="total", kinds=Count()).materialize("sizes")
     return topology
 
@@ -43,7 +45,7 @@ class Run:
 def test_one_commit_takes_rows_through_every_stage_and_is_stored_as_it_always_was():
     (run := Run()).commit_source("aab")
     assert run.written() == [0, 0, 2]
-    assert run.task("totals").store.get(TASK).hex() == "96010000000001"
+    assert run.task("totals").store.get(OPERATORS + b"/handed") == b"\x91\x01"
     run.machine.restart()
     assert (run.task("totals").position, run.task("totals").handed) == (0, 1)
     assert run.driver.rows("sizes") == [{"total": 1, "kinds": 1}, {"total": 2, "kinds": 1}]
