@@ -1,6 +1,7 @@
 """Our side of the workloads that call Python functions. They keep to the API of 0.1.0, which runs one."""
 
 import os
+from typing import Any
 
 from benchmarks.orders import Minute, Order, Sale, Total
 from pipeline import Count, Sum, Topology, Tumbling, record
@@ -39,7 +40,7 @@ minutes.to_topic("out", compacted=True)
 passthrough = Topology("passthrough")
 passthrough.source(INPUT, Order, external=True).filter(is_paid).map(to_sale, into=Sale).to_topic("out")
 
-_REMOTE = {"disable_rules": "local_shuffle"} if os.environ.get("BENCH_REMOTE") else {}
+_REMOTE: dict[str, Any] = {"disable_rules": "local_shuffle"} if os.environ.get("BENCH_REMOTE") else {}
 shuffles = Topology("shuffles", **_REMOTE)
 totals = shuffles.source(INPUT, Order, external=True).aggregate(
     "first", by="store", into=Total, orders=Count(), cents=Sum("cents")
