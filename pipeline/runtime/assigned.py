@@ -59,7 +59,8 @@ class AssignedTask:
         self.committed_at = 0  # as the group had it when this was opened
         self._disk, self._lookups = Backoff(5.0, 5.0), Backoff(1.0)
         self._dropped_at = self._suspended_at = self._worked_at = 0
-        self._only_profile = False
+        self._profiled = False
+        self._status: TaskStatus | None = None  # of the last commit
 
     @property
     def trouble(self) -> str:
@@ -141,18 +142,17 @@ class AssignedTask:
 
     def publish_profile(self, task: Task) -> None:
         """A commit that is made only for this keeps the last one's time, by which silence is judged."""
-        self._only_profile = not task.due
+        self._profiled = True
         task.touch()
 
     def group_offset(self, task: Task, commit: Commit, generation: object) -> GroupOffset:
         """The commit's position, with the status that is kept beside it."""
         now = wall_clock()
         self._suspended_at = (self._suspended_at or now) if task.suspended else 0
-        if not (
-            self._only_profile and self._worked_at and commit.position == self.committed and len(commit) == 1
-        ):
+        is_same = (commit.position, commit.status, len(commit)) == (self.committed, self._status, 1)
+        if not (self._profiled and self._worked_at and is_same):
             self._worked_at = now
-        self._only_profile = False
+        self._profiled = False
         status = msgspec.structs.replace(
             commit.status,
             halted_at=now if commit.status.halted else 0,
@@ -166,6 +166,7 @@ class AssignedTask:
 
     def note_commit(self, commit: Commit) -> None:
         self.committed, self.halt_committed = commit.position, bool(commit.status.halted)
+        self._status = commit.status
         if self.profiler:
             self.profiler.committed(commit)
         if self._lookups.trouble and self.has_recovered:

@@ -31,7 +31,8 @@ def test_a_commit_larger_than_the_clients_queue_or_batch_keeps_its_order(kafka, 
     entries = {b"entry %d" % n: None if n % 3 else b"%d" % n for n in range(17)}
     with closing(Transactions(settings, topic, [topic], batch_bytes)) as transactions:
         transactions.open()
-        assert transactions.commit(iter(records), [StateWrites((topic, 2), entries)]) == {(topic, 2): 17}
+        ends = transactions.commit(iter(records), [StateWrites((topic, 2), entries)])
+        assert ends == {(topic, 0): 20, (topic, 1): 20, (topic, 2): 17}
     found = [(topic, each.partition(), each.key(), each.value()) for each in cluster.read(topic)]
     written = [*records[::2], *records[1::2], *((topic, 2, *entry) for entry in entries.items())]
     assert sorted(found, key=lambda record: record[1]) == written
