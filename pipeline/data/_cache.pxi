@@ -13,12 +13,12 @@ cdef extern from *:
 cdef struct CacheEntry:  # its key follows, and then room for its value
     uint64_t owner
     uint32_t key_size, room
-    int64_t value_size  # or one of these two
+    int64_t value_size  # or ABSENT_VALUE, or UNKEPT_VALUE
 
 
 cdef enum:
     ABSENT_VALUE = -1
-    UNKEPT_VALUE = -2
+    UNKEPT_VALUE = -2  # only the backend has it. The entry hides any older one
     LARGEST_WRITTEN = 1024
     KEYS_AHEAD = 8
 
@@ -196,16 +196,17 @@ cdef class Cache:
 
     def keep(self, uint64_t owner, dict entries not None, bint written=False):
         cdef uint64_t code
-        cdef Py_ssize_t ahead = 0, passed = 0
+        cdef Py_ssize_t ahead = 0, lead = 0
         cdef PyObject* coming
         cdef PyObject* its_value
         if not self.limit:
             return
         for key, value in entries.items():
-            while passed < KEYS_AHEAD and PyDict_Next(entries, &ahead, &coming, &its_value):
-                passed += self.expect(owner, <object>coming) + 1
+            while lead < KEYS_AHEAD and PyDict_Next(entries, &ahead, &coming, &its_value):
+                self.expect(owner, <object>coming)
                 prefetch(its_value)
-            passed -= 1
+                lead += 1
+            lead -= 1
             code = owned_hash(owner, only_bytes(key))
             if value is not None:
                 only_bytes(value)

@@ -157,7 +157,7 @@ cdef inline Step bare_step(Step step):
 
 
 cdef struct Field:
-    Cell* next  # NULL if its values are objects
+    Cell* cells  # NULL if its values are objects
     Kind kind
     int null_branch  # -1 if it has none
     PyObject* step
@@ -188,7 +188,7 @@ cdef class Scan:
             vector = []
             if step.kind in (LONG, TIMESTAMP, STRING) or (step.kind == DECIMAL and step.node.precision <= 18):
                 vector = cells = new_cells(step.kind, capacity, owner)
-                cells.scale, field.next, field.step = step.scale, cells.cell, <PyObject*>step
+                cells.scale, field.cells, field.step = step.scale, cells.cell, <PyObject*>step
             self.vectors.append(vector)
             field.vector = <PyObject*>vector
             self.space.put(&field, sizeof(Field))
@@ -205,10 +205,10 @@ cdef class Scan:
             source.empty_items = 0
         for position in range(self.width):
             field = self.fields + position
-            if field.next == NULL:
+            if field.cells == NULL:
                 (<list>field.vector).append(None if source == NULL else read(<Step>field.step, source, 1))
                 continue
-            cell = field.next + self.size
+            cell = field.cells + self.size
             if source == NULL or (field.null_branch >= 0 and present(source) == field.null_branch):
                 cell[0] = Cell(NULL, 0)
                 continue

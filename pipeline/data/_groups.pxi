@@ -111,7 +111,8 @@ def count_at(list changes not None, list slots not None, uint8_t tag, keys, list
     for index in range(len(slots)):
         if is_chosen(where, index) and not is_null_key(kept[index]):
             key, slot = as_entry(kept[index]), slots[index]
-            tally = &recent[(hash(key) + slot) & 255]
+            # Python's hash differs between processes, and so would the order of the entries that are sent.
+            tally = &recent[(murmur2(key, 0) + <size_t>slot) & 255]
             if tally.key == NULL or tally.slot != slot or compare_bytes(tally.key, <PyObject*>key):
                 grown += add_tally(changes, out, tag, tally)
                 tally[0] = Tally(<PyObject*>key, slot, 0)

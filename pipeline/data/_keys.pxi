@@ -80,7 +80,7 @@ cdef object get_ordered(Input* source, int kind, bint nullable):
     if kind == DOUBLE:
         bits = bits ^ SIGN if bits & SIGN else ~bits
         memcpy(&real, &bits, 8)
-        return _nan if isnan(real) else <object>real
+        return _nan if isnan(real) else <object>(real + 0.0)  # which makes 0.0 of -0.0
     return UNREAD
 
 

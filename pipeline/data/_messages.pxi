@@ -71,7 +71,7 @@ cdef class MessageBlock:
 
     cdef inline BlockMessage message(self, Py_ssize_t index):
         cdef BlockMessage message = BlockMessage.__new__(BlockMessage)
-        message.held, message.owner = self.held + index, self.owner
+        message.held, message.header, message.owner = self.held[index], header_of(self.held + index), self.owner
         return message
 
 
@@ -85,25 +85,22 @@ cdef MessageBlock block_at(Held* held, Py_ssize_t count, object owner):
 @cython.no_gc
 @cython.internal
 cdef class BlockMessage:
-    cdef Held* held
+    cdef Held held  # copies, so that a message which no block has made is merely empty
+    cdef Header header
     cdef object owner
 
-    def __init__(self):
-        raise TypeError("a message comes only from its block")
-
     def key(self):
-        cdef int32_t size = header_of(self.held).key_size
+        cdef int32_t size = self.header.key_size
         return None if size < 0 else PyBytes_FromStringAndSize(<const char*>self.held.key, size)
 
     def value(self):
-        return value_in(self.held)
+        return value_in(&self.held)
 
     def offset(self):
-        return header_of(self.held).offset
+        return self.header.offset
 
     def timestamp(self):
-        cdef Header header = header_of(self.held)
-        return header.time_kind, header.millis
+        return self.header.time_kind, self.header.millis
 
 
 cdef MessageBlock with_values(object messages):

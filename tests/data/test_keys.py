@@ -225,3 +225,8 @@ def test_a_keyless_row_is_placed_by_its_body():
     assert placement.partitions(batch, [None] * 5, 997) == murmur2_partitions(bodies, 997)
     with pytest.raises(DefinitionError, match="no primary key"):
         placement.key(1)
+
+
+def test_the_ordered_bytes_of_minus_zero_are_read_as_zero(backend):
+    codec = OrderedCodec([record_type(Everything).fields["ratio"]])
+    assert repr(codec.decode(b"\1\x7f" + b"\xff" * 7)) == "0.0"

@@ -49,3 +49,8 @@ def test_what_lies_outside_a_block_is_refused(compiled):
     for place in 1, -2:
         with pytest.raises(IndexError):
             block_of([(None, None)])[place]
+
+
+def test_a_message_that_no_block_has_made_is_empty(compiled):
+    kind = type(block_of([(b"key", b"value")])[0])
+    assert spelled([kind.__new__(kind)]) == [(b"", None, 0, (0, 0))]

@@ -1,7 +1,10 @@
 """Columns give what rows give: the same values, bytes and keys."""
 
 from dataclasses import replace
+from datetime import timedelta
 from decimal import Decimal
+from enum import Enum
+from random import Random
 
 import pytest
 from hypothesis import given
@@ -10,13 +13,13 @@ from hypothesis import strategies as st
 from pipeline import record
 from pipeline.data import vectors
 from pipeline.data.batch import Batch
-from pipeline.data.keys import OrderedCodec, Placement
+from pipeline.data.keys import KeyCodec, OrderedCodec, Placement
 from pipeline.data.messages import Record
 from pipeline.data.rows import RowCodec, UnreadableRow
 from pipeline.data.types import derive, record_type
 from pipeline.data.wire import ChangeDecoder, ChangeEncoder, MemorySchemas, Op
 from pipeline.errors import RowError
-from tests.data.samples import NOON, ORDER, Everything, Order, block_of, rows, seeded
+from tests.data.samples import NOON, NOON_MICROS, ORDER, Everything, Order, block_of, rows, seeded
 
 ORDERS = RowCodec(record_type(Order))
 
@@ -48,6 +51,76 @@ def test_any_choice_of_rows_has_the_values_bytes_and_keys_of_those_rows(backend,
     ]
     placement = Placement(type)
     assert placement.place(fresh, fresh.packed, 7)[1] == placement.partitions(expected, [], 7)
+
+
+@seeded(30)
+@given(st.lists(rows(Everything), min_size=1, max_size=3))
+def test_a_column_gives_the_kafka_keys_of_its_values(backend, some):
+    codec, batch = scanned(Everything, some)
+    for name, field in codec.record_type.fields.items():
+        if field.scalar:
+            keys = KeyCodec([field])
+            found = keys.encode_vectors([batch.vector(name)], len(some))
+            assert found == [keys.encode(getattr(row, name)) for row in some]
+
+
+def test_a_null_is_refused_as_a_kafka_key(backend):
+    columns = RowCodec(record_type(Order)).columns([ORDERS.pack(ORDER), b""])
+    with pytest.raises(RowError):
+        KeyCodec([ORDERS.record_type.fields["id"]]).encode_vectors([columns["id"]], 2)
+
+
+def rank(value):
+    value = value.value if isinstance(value, Enum) else value
+    return (True, 0) if value != value else (False, value)
+
+
+@seeded(60)
+@given(st.lists(rows(Everything), min_size=2, max_size=3), st.randoms(use_true_random=True))
+def test_turned_keys_have_the_stored_bytes_and_sort_as_asked(backend, some, random):
+    codec, batch = scanned(Everything, some)
+    fields = {name: replace(f, nullable=True) for name, f in codec.record_type.fields.items() if f.scalar}
+    for _ in range(10):
+        names = random.sample(list(fields), random.randrange(4))
+        turns, order = bytes(random.randrange(4) for _ in names), list(range(12))
+        columns = [vectors.take(batch.vector(n), random.choices(range(-1, len(some)), k=12)) for n in names]
+        expected = [b""] * 12
+        for name, column, turn in reversed(
+            list(zip(names, map(vectors.values, columns), turns, strict=True))
+        ):
+            for at, key in enumerate(OrderedCodec([fields[name]]).encode_many(column)):
+                turned = bytes(255 - byte for byte in key) if turn & (2 if column[at] is None else 1) else key
+                expected[at] = turned + expected[at]
+            nulls = [at for at in order if column[at] is None]
+            order = [at for at in order if column[at] is not None]
+            order.sort(key=lambda at, column=column: rank(column[at]), reverse=bool(turn & 1))
+            order = order + nulls if turn & 2 else nulls + order
+        keys = OrderedCodec([fields[name] for name in names]).encode_turned(columns, 12, turns)
+        assert keys == expected
+        assert sorted(range(12), key=keys.__getitem__) == order
+
+
+def test_the_latest_time_is_of_the_rows_that_are_added(backend):
+    for random in map(Random, range(100)):
+        steps = random.choices([-(10**16), -1, 0, 1, 10**17], k=random.randrange(5))
+        times = [NOON + timedelta(microseconds=step) for step in steps]
+        weights = random.choices([-1, 0, 1, 2], k=len(steps))
+        added = [NOON_MICROS + step for step, weight in zip(steps, weights, strict=True) if weight > 0]
+        for vector in times, vectors.numbers_as_times(vectors.micros(times)):
+            assert vectors.latest(vector, weights) == max(added, default=None)
+    with pytest.raises(RowError):
+        vectors.latest(RowCodec(record_type(Order)).columns([b""])["at"], [1])
+
+
+def test_rows_taken_from_taken_rows_are_the_same_in_every_form(backend):
+    some = [Order(id=str(n), at=NOON, quantity=n or None) for n in range(4)]
+    for first in None, "quantity":
+        codec, places = RowCodec(record_type(Order)), [3, 0, 2]
+        taken = Batch.of(codec.record_type, codec.columns(codec.pack_many(some)), [1] * 4).take(places)
+        places.clear()
+        assert first is None or taken.column(first) == [3, None, 2]
+        assert taken.take([1, 0]).pack(codec) == codec.pack_many([some[0], some[3]])
+        assert taken.take([2]).rows == [some[2]]
 
 
 def test_a_column_is_written_as_the_field_that_it_goes_to_needs(backend):

@@ -1,6 +1,9 @@
 """The compiled loops of aggregates do what their Python twins do, also with damaged input."""
 
+import os
 import runpy
+import subprocess
+import sys
 from copy import deepcopy
 from random import Random
 from unittest import mock
@@ -69,6 +72,28 @@ def test_rows_are_added_up_alike():
         ]
         alike("add_totals", groups, [[random.randint(-1, 1) for _ in rows] for _ in range(2)])
         alike("keep_winners", groups, [a_change(random) for _ in rows], frozenset({0, 2}))
+
+
+def test_values_that_repeat_and_collide_are_counted_alike():
+    for random in map(Random, range(20)):
+        known = [b"\1" + random.randbytes(2) for _ in range(random.choice([1, 20, 600]))]
+        values, slots = random.choices(known, k=1_500), random.choices([0, 1, 256], k=1_500)
+        weights = random.choice([None, random.choices([-1, 0, 1, 2**40], k=1_500)])
+        changes = [{b"\0" + known[0]: -1} for _ in range(257)]
+        grown, (changes, *_) = alike("count_at", changes, slots, 0, values, weights, None)
+        assert grown == sum(map(len, changes)) - 257
+
+
+def test_every_process_has_a_changes_entries_in_one_order():
+    """A large change is divided by that order, so a seeded run could not be repeated otherwise."""
+    code = (
+        "from pipeline.dataflow.aggregates.loops import count_at; changes = [{}];"
+        "count_at(changes, [0] * 20, 0, [bytes([1, n]) for n in range(20)], None, None); print(changes)"
+    )
+    environments = (os.environ | {"PYTHONHASHSEED": seed} for seed in "12")
+    assert (
+        len({subprocess.check_output([sys.executable, "-c", code], env=each) for each in environments}) == 1
+    )
 
 
 def test_blocks_hold_the_net_counts_and_are_summarized_alike():

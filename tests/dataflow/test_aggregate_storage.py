@@ -7,6 +7,7 @@ import pytest
 
 from pipeline import Append, Changelog, Count, CountDistinct, Hopping, Max, Min, Percentile, Session, Sum
 from pipeline.dataflow.aggregates import multisets, panes
+from pipeline.dataflow.operators import aggregate
 from pipeline.dataflow.state.tables import EDGES, GROUPS, INSTANTS, RUNNING, TASK, VALUES
 from tests.testing.samples import at, drive, event
 
@@ -59,6 +60,18 @@ def test_filtered_counts_of_neighbouring_values_share_entries():
         driver.append("in", event(amount=amount))
     assert driver.rows("out") == [{"group": "a", "all": 1_600, "odd": 800, "least": 6, "most": 1_599}]
     assert len(stored(driver, VALUES)) == 100
+
+
+@pytest.mark.parametrize("kind", [Max, CountDistinct])
+def test_a_group_whose_values_share_no_entries_keeps_to_the_budget(kind, monkeypatch):
+    monkeypatch.setattr(multisets, "LARGEST_BLOCK", 30)
+    monkeypatch.setattr(aggregate, "LONGEST_SLICE", 1)
+    driver = drive(lambda rows: rows.aggregate("a", n=Count(), found=kind("amount", where="amount > 0")))
+    driver._machine.limit, sizes = 200, writes(driver)
+    for number in range(1, 1_501):
+        driver.append("in", event(amount=100 * number))
+    assert driver.rows("out") == [{"n": 1_500, "found": 150_000 if kind is Max else 1_500}]
+    assert max(sizes) <= 2 * 200
 
 
 def test_blocks_and_buckets_are_stored_as_ever(monkeypatch):

@@ -3,12 +3,15 @@
 from random import Random
 from types import SimpleNamespace
 
+import msgspec
 import pytest
 
 from pipeline import Max, Session, Sum
 from pipeline.dataflow import activity, budget
 from pipeline.dataflow.activity import Activity
+from pipeline.dataflow.aggregates.partials import Partials, Sums
 from pipeline.dataflow.budget import SLICE, Budget
+from pipeline.dataflow.state import backlog
 from tests.testing.samples import column, drive, event
 
 
@@ -90,6 +93,30 @@ def test_a_call_that_does_not_return_is_named_while_it_lasts(clock):
     watch.run("totals/map", "totals[3]", 1, hang)
     assert seen[0] == watch.hung == ""
     assert seen[1].startswith("Step 'totals/map' of task totals[3] has been in one call for 20 s")
+
+
+def test_pieces_keep_every_item_in_order_and_only_a_single_one_is_too_large(monkeypatch):
+    monkeypatch.setattr(backlog, "PIECE_BYTES", 200)
+    for random in map(Random, range(100)):
+        items = list(map(random.randbytes, random.choices([0, 9, 150, 900], [50, 50, 2, 1], k=60)))
+        del items[random.randint(1, 60) :]
+        runs = {piece: msgspec.msgpack.decode(piece) for piece in backlog.in_pieces(items)}
+        assert [item for piece in backlog.in_pieces(items) for item in runs[piece]] == items
+        assert all(run and (len(piece) <= 200 or len(run) == 1) for piece, run in runs.items())
+
+
+def test_pieces_of_partials_add_up_to_them():
+    for random in map(Random, range(100)):
+        keys = [bytes([n]) * random.choice([1, 1, 1, 300]) for n in range(random.choice([1, 2, 30]))]
+        changes = [{bytes([0, 1, n]): 1 for n in range(random.choice([0, 1, 90]))} for _ in keys]
+        whole, sums = (
+            Partials(keys, [0] * len(keys), [[3] * len(keys)], random.choice([[], changes])),
+            Sums(1),
+        )
+        for piece in whole.pieces(200):
+            sums.add(part := msgspec.msgpack.decode(piece, type=Partials))
+            assert len(piece) <= 200 or part.halves() is None
+        assert sums.partials == whole
 
 
 def test_merges_and_splits_of_many_sessions_are_spread_over_commits():

@@ -1,8 +1,16 @@
+import math
+from datetime import datetime, timedelta
+from random import Random
+
 import msgspec
 import pytest
 
 from pipeline import Append, Changelog, Ledger, Snapshot, Upsert, record
-from tests.testing.samples import Order, column, drive, event, send
+from pipeline.data import native
+from pipeline.data.types import record_type
+from pipeline.data.wire import ChangeEncoder, Op
+from pipeline.dataflow.operators.source import Source
+from tests.testing.samples import NOW, Order, column, drive, event, send
 
 
 def amounts(driver):
@@ -181,3 +189,58 @@ def test_a_delete_of_no_row_or_of_another_row_is_counted_and_logged(merge, caplo
     assert (driver.metric("mismatched_retractions"), driver.metric("unmatched_retractions")) == (1, 1)
     another, none = caplog.messages
     assert "in[0] at offset 3: a delete's old row is not" in another and "offset 4" in none
+
+
+@record("mergers.Reading", primary_key=("site", "id"), partition_by="site", time="at")
+class Reading:
+    site: str
+    id: int
+    at: datetime
+    level: float | None
+
+
+def all_that_follows_from(seed, caplog):
+    """Of any changes, some of which change their key, are misplaced or lie far in the future."""
+    random, driver, commits = Random(seed), drive(type=Reading, partitions=2), []
+    machine, encode = driver._machine, ChangeEncoder(record_type(Reading)).encode
+    write, machine.write = machine.write, lambda commit: (commits.append(dict(commit.state)), write(commit))
+    caplog.clear()
+
+    def reading(site, id):
+        ahead = timedelta(seconds=random.choices([len(commits), -9, 10**6], [20, 20, 1])[0])
+        return Reading(site=site, id=id, at=NOW + ahead, level=random.choice([None, math.nan, 0.0, -0.0]))
+
+    for _ in range(25):
+        for _ in range(random.randint(1, 8)):
+            key = random.choice("ad"), random.randrange(3)
+            old, new, other = reading(*key), reading(*key), reading(key[0], 9)
+            sends = [
+                (driver.upsert, new),
+                (driver.correct, old, new),
+                (driver.retract, old),
+                (driver.delete, Reading, key),
+                (driver.raw, encode(Op.CORRECT, other, new), b"key"),
+                (driver.raw, encode(Op.RETRACT, old), b"key"),
+            ]
+            [(publish, *arguments)] = random.choices(sends, [9, 9, 9, 4, 0.3, 0.3])
+            publish("in", *arguments)
+        driver.flush()
+        commits.append(repr(driver.rows("out")))
+    counts = map(driver.metric, ["unmatched_retractions", "mismatched_retractions", "future_events"])
+    return (
+        commits,
+        list(counts),
+        [(each.offset, each.error) for each in driver.dead_letters()],
+        caplog.messages,
+    )
+
+
+@pytest.mark.skipif(not native.AVAILABLE, reason="only the compiled code reads columns")
+@pytest.mark.parametrize("seed", range(6))
+def test_upsert_does_by_columns_what_it_does_by_rows(seed, caplog, monkeypatch):
+    take, taken = Source._take_as_columns, []
+    monkeypatch.setattr(Source, "_take_as_columns", lambda *given: taken.append(take(*given)) or taken[-1])
+    by_columns = all_that_follows_from(seed, caplog)
+    monkeypatch.setattr(Source, "_take_as_columns", lambda *_: False)
+    assert by_columns == all_that_follows_from(seed, caplog)
+    assert any(taken)

@@ -10,6 +10,7 @@ from typing import Annotated
 import pytest
 
 from pipeline import Count, DefinitionError, PlanChanged, Precision, Sum, Topology, Tumbling, record
+from pipeline.expr.functions import patterns
 from pipeline.plan.planner import Plan
 from pipeline.testing import Driver
 
@@ -261,3 +262,15 @@ def test_an_output_after_built_in_expressions_keeps_no_rows_and_is_right_though_
     for quantity, rows in (2, [(1, 6)]), (0, []), (3, [(1, 4)]), (7, []), (0, []), (4, [(1, 3)]):
         driver.upsert("lines", line(1, quantity=quantity))
         assert (table(driver), len(driver.dead_letters())) == (rows, quantity == 0)
+
+
+def test_only_a_few_short_matches_are_remembered(monkeypatch):
+    monkeypatch.setattr(patterns, "_KNOWN_TEXTS", 2)
+    calls, long = [], " " * patterns._LONGEST_KNOWN
+    answer = patterns._remembering(lambda *given: calls.append(given) or given)
+    short = [("a", "", "x", 0), ("a", "i", "x", 0), ("a", "", "x", 1)]
+    asked = [*short, (long, "", "x"), ("a", long, "x"), ("a", "", long)]
+    for given in asked:
+        assert answer(*given) == answer(*given) == given
+    answer(*short[0])
+    assert list(map(calls.count, asked)) == [2, 1, 1, 2, 2, 2]

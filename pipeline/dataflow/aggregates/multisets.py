@@ -46,6 +46,8 @@ class Multisets:
         self._homes = {each.index: first[each.field] for each in counted}
         self._values_a_row, self.work = grouping.values_a_row, 0
         """What has been written beyond what the changed values count for, in rows of a budget."""
+        self.entries_a_value = 1.0
+        """What was last written for each changed value outside its group's entry. Buckets make it less."""
 
     def read(self, group: Group, multiset: Multiset) -> Iterator[tuple[Any, int]]:
         tag, decode = bytes([multiset.index]), multiset.codec.decode
@@ -97,7 +99,7 @@ class Multisets:
 
     def _add_outside(self, changes: list[tuple[int, Group, Change]]) -> dict[int, int]:
         lacking, staged = dict.fromkeys((at for at, _, _ in changes), 0), len(self._store.staged)
-        counted = sum(len(change) for *_, change in changes) // self._values_a_row
+        changed = sum(len(change) for *_, change in changes)
         if self._homes:
             changes = self._add_to_buckets(changes, lacking)
         entries = [group.values_at + entry for _, group, change in changes for entry in change]
@@ -111,7 +113,10 @@ class Multisets:
                 for (entry, weight), old in zip(change.items(), islice(again, len(change)), strict=True):
                     if entry[0] in self._summing and (sign := (old + weight > 0) - (old > 0)):
                         group.totals = self._summing[entry[0]].count(group.totals, entry[1:], sign)
-        self.work += max(len(self._store.staged) - staged - counted, 0)
+        written = len(self._store.staged) - staged
+        self.work += max(written - changed // self._values_a_row, 0)
+        if written:
+            self.entries_a_value = written / changed
         return lacking
 
     def _add_to_buckets(

@@ -63,13 +63,15 @@ class Partials(msgspec.Struct, array_like=True):
 
     def pieces(self, most_bytes: int) -> Iterator[bytes]:
         """Of narrowed partials, encoded."""
-        guess = _ENTRY_BYTES * self.entries
-        encoded = msgspec.msgpack.encode(self) if guess <= most_bytes or len(self) == 1 else b""
-        if (size := len(encoded) or guess) > most_bytes and (halves := self.halves()):
-            for each in (
-                map(self.__getitem__, parts(len(self), size, most_bytes)) if len(self) > 1 else halves
-            ):
-                yield from each.pieces(most_bytes)
+        size, encoded = _ENTRY_BYTES * self.entries, b""
+        if size <= most_bytes or len(self) == 1:
+            size = len(encoded := msgspec.msgpack.encode(self))
+        if size > most_bytes and len(self) > 1:
+            for part in parts(len(self), size, most_bytes):
+                yield from self[part].pieces(most_bytes)
+        elif size > most_bytes and (halves := self.halves()):
+            for half in halves:
+                yield from half.pieces(most_bytes)
         else:
             yield encoded
 

@@ -26,7 +26,7 @@ from pipeline.dataflow.aggregates.panes import Panes, keeps_panes
 from pipeline.dataflow.aggregates.partials import Partials, Sums, backlog_of_partials
 from pipeline.dataflow.aggregates.sessions import Sessions
 from pipeline.dataflow.aggregates.windows import Session, Window
-from pipeline.dataflow.budget import Budget
+from pipeline.dataflow.budget import LONGEST_SLICE, Budget
 from pipeline.dataflow.context import Context, Origin, PartitionHalted, Progress, least
 from pipeline.dataflow.deployment import Names
 from pipeline.dataflow.letters import DeadLetter, describe
@@ -303,9 +303,18 @@ class Aggregation(Operator):
                     self._panes.work(self._by_pane, self._by_slot, budget)
             if self._by_pane and not self._by_slot:
                 self._by_slot.append(self._groups.spread(self._by_pane, budget))
-            for partials in self._by_slot.slices(budget):
-                budget.spend((partials.entries - len(partials)) // self._grouping.values_a_row)
+            for taken in self._by_slot.slices(budget):
+                partials = self._fitted(taken, max(budget.limit, LONGEST_SLICE))
+                changed = partials.entries - len(partials)
+                budget.spend(changed // self._grouping.values_a_row + len(partials) - len(taken))
                 self._show(self._groups.apply(partials, self._by_slot, budget), budget)
+
+    def _fitted(self, partials: Partials, most: int) -> Partials:
+        """Put back what would write over `most` entries. Values count for less than that as they are read."""
+        while partials.entries * self._groups.values.entries_a_value > most and (halves := partials.halves()):
+            partials, rest = halves
+            self._by_slot.put_back(rest)
+        return partials
 
     def _show_until(self, time: int, budget: Budget) -> bool:
         """Returns whether it got there."""

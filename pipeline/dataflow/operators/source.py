@@ -248,9 +248,8 @@ class Source(Operator):
         if node.dedupe is not None or node.format is not None or input.redriving:
             return False
         upserts, deletes = type(merger) is UpsertMerger, dict[int, bytes | None]()
-        if (merger.keyed and (not upserts or self.context.watched)) or value_sizes(messages)[
-            1
-        ] > MAX_ROW_BYTES:
+        _, largest = value_sizes(messages)
+        if (merger.keyed and (not upserts or self.context.watched)) or largest > MAX_ROW_BYTES:
             return False
         retractions = upserts or isinstance(merger, ChangelogMerger)
         rows = self._decoder.scan(messages, retractions=retractions, deletes=deletes if upserts else None)

@@ -109,7 +109,8 @@ def _remembering(run: Callable[..., T]) -> Callable[..., T]:
     known = lru_cache(maxsize=_KNOWN_TEXTS)(run)
 
     def answer(pattern: str, flags: str, text: str, *rest: int) -> T:
-        return (known if len(pattern) + len(text) <= _LONGEST_KNOWN else run)(pattern, flags, text, *rest)
+        is_short = len(pattern) + len(flags) + len(text) <= _LONGEST_KNOWN
+        return (known if is_short else run)(pattern, flags, text, *rest)
 
     return answer
 
