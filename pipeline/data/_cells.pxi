@@ -274,7 +274,7 @@ def scan_changes(
             op, source.at = DELETE, batch.held[index].value
             if source.at != NULL:
                 source.end = source.at + batch.held[index].size
-                if not ((take_prefix(&source, frame) or take_frame(&source, frame)) and take_prefix(&source, name)):
+                if not (take_frame(&source, frame) and take_prefix(&source, name)):
                     return None
                 read_envelope(&source, False)
                 if not try_long(&source, &op):
