@@ -129,6 +129,7 @@ def test_lanes_and_turns_that_keep_changing_lose_and_repeat_no_record(topic, mon
     for batch in made.batches(range(6), 500):
         numbers[batch.partition] += [int(each.value()[:8]) for each in batch.messages]
         layouts.add(frozenset(made.reader._consumer.assigned.items()))
+        time.sleep(0.003)  # a slow step, so that there are many turns
     assert numbers == {at: list(range(20_000)) for at in range(6)}
     assert any(lane for layout in layouts for _, lane in layout)
     assert any(len(layout) < 6 for layout in layouts)

@@ -22,20 +22,22 @@ def test_lane_0_is_never_left_to_idle_partitions_and_lanes_end_with_the_backlog(
     assert fairness.lanes == {}
 
 
-def test_each_of_many_partitions_has_a_turn_though_the_client_serves_only_the_first():
+def test_each_of_many_partitions_has_a_turn_though_the_client_serves_only_the_first_of_a_lane():
     backlogs, served = dict.fromkeys(range(3 * LANES), LONG), set()
     fairness = Fairness(lambda: backlogs, 0)
-    for turn in range(1, len(backlogs) + 1):
-        served.add(first := min(backlogs.keys() - fairness.resting))
-        fairness.note({first}, True, turn * TURN_SECONDS)
-        assert len(fairness.lanes) == LANES
+    for turn in range(len(backlogs)):
+        firsts = {fairness.lanes.get(at, 0): at for at in reversed(backlogs) if at not in fairness.resting}
+        served.update(firsts.values())
+        fairness.note(set(firsts.values()), True, turn * TURN_SECONDS)
+        assert len(fairness.lanes) == LANES and not any(map(fairness.lanes.get, fairness.resting))
     assert served == backlogs.keys()
+
+
+def test_nothing_rests_for_a_record_that_has_just_come_or_for_long_if_none_comes():
+    fairness = Fairness(lambda: {"a": LONG, "b": LONG, "behind an open transaction": 1}, 0)
+    fairness.note({"a", "b"}, True, TURN_SECONDS)
     assert fairness.resting == set()
-
-
-def test_nothing_rests_for_a_partition_that_gives_no_record():
-    fairness = Fairness(lambda: {"a": LONG, "behind an open transaction": 1}, 0)
-    fairness.note({"a"}, True, TURN_SECONDS)
+    fairness.note({"a", "b"}, True, 2 * TURN_SECONDS)
     assert fairness.resting == {"a"}
-    fairness.note(set(), False, TURN_SECONDS + 0.01)
+    fairness.note({"b"}, True, 2 * TURN_SECONDS + 0.2)
     assert fairness.resting == set()
