@@ -152,7 +152,9 @@ class TableWriter:
         """Written before the position moves."""
         key = message.key() or b""
         place = key, message.offset()
-        *_, number = (b.partition for b in batches if place in ((m.key(), m.offset()) for m in b.messages))
+        *_, number = (
+            b.partition for b in batches if place in ((m.key() or b"", m.offset()) for m in b.messages)
+        )
         letter = sink_letter(self.projection, number, message.offset(), key, row, reason)
         topic, partition, id, value = self._reports.letter(letter, wall_clock())
         self._runtime.cluster.append(topic, id, value, partition)
