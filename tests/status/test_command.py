@@ -129,6 +129,17 @@ def test_a_long_backlog_is_counted_by_offsets_and_a_worker_that_hangs_is_behind(
         assert survey.look(within=3_600).verdict == "current"
 
 
+def test_what_is_rejected_during_a_look_is_counted_with_the_positions_that_passed_it(deployment, monkeypatch):
+    tally = deployment(TALLY, partitions=1)
+    tally.catch_up()
+    publish(tally, [Event(id=1, amount=-1)])
+    with survey_of(tally) as survey:
+        measure = survey._measure
+        monkeypatch.setattr(survey, "_measure", lambda *facts: (tally.catch_up(), measure(*facts))[1])
+        report = survey.look()
+    assert (lags(report), report.dead_letters.count) == ({}, 1)
+
+
 def test_a_window_is_traced_through_two_stages_to_the_silent_partition(deployment, prefix):
     rolled = deployment(ROLLED)
     clicked(rolled, [10, 7_300], [10, 130, 5])

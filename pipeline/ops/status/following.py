@@ -42,11 +42,14 @@ class Following:
             yield seen.messages
             self._positions[topic] = seen.position
 
+    def _spans(self, *topics: str) -> dict[str, range]:
+        partitions = [(topic, 0) for topic in topics]
+        starts, ends = self._cluster.offsets(partitions, "start"), self._cluster.offsets(partitions, "stable")
+        return {at[0]: range(starts[at], ends[at]) for at in partitions}
+
     def advance(self) -> None:
         plan, root = self._plan, generations.record_topic(self._plan)
-        partitions = [(topic, 0) for topic in (root, plan.control, plan.dead_letters, plan.late)]
-        starts, ends = self._cluster.offsets(partitions, "start"), self._cluster.offsets(partitions, "stable")
-        spans = {at[0]: range(starts[at], ends[at]) for at in partitions}
+        spans = self._spans(root, plan.control)
         for topic in {root, plan.control}:
             for messages in self._read(topic, self._unread(topic, spans[topic])):
                 for message in messages:
@@ -58,6 +61,11 @@ class Following:
                         self.progress = PROGRESS.decode(message.value() or b"{}", topic)
                     elif key.startswith(health.KEY) and topic == plan.control:
                         self._health[key] = health.read_health(message.value())
+
+    def count_rejected(self) -> None:
+        """Call it after reading the positions, so that it counts for all the input that is before those."""
+        plan = self._plan
+        spans = self._spans(plan.dead_letters, plan.late)
         late = self._unread(plan.late, spans[plan.late])
         for messages in self._read(plan.late, late[-MOST_LATE:]):
             self.late = Count(self.late.count + len(messages), self.late.exact and len(late) <= MOST_LATE)

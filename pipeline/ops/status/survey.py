@@ -149,6 +149,7 @@ class Survey:
         if slow := [each.slow for each in health_reports if each.slow]:
             notes += slow[1:] if verdict == "behind" else slow
             summary += f" {slow[0]}" if verdict == "behind" else ""
+        following.count_rejected()
         letters = following.letters.count
         if verdict == "current" and (letters.count or not letters.exact):
             summary += f" Open dead letters: {letters}."
