@@ -32,6 +32,16 @@ class _Dialect(DuckDB):
     INDEX_OFFSET = 0
 
 
+def _typed(parser: Any, value: Syntax, type: Syntax) -> Syntax:
+    """In DATE '2025-01-31'::TEXT the type belongs to the literal, and not to all that follows."""
+    literal = value
+    while not isinstance(literal, exp.Literal):
+        literal = literal.this
+    typed: Syntax = parser.expression(exp.Cast(this=literal.copy(), to=type))
+    literal.replace(typed)
+    return typed if literal is value else value
+
+
 class _Parser(DuckDBParser):
     FUNCTIONS: ClassVar = {}
     EXTRACT_FUNCTIONS: ClassVar = {}
@@ -44,11 +54,18 @@ class _Parser(DuckDBParser):
         **DuckDBParser.UNARY_PARSERS,
         TokenType.TILDE: lambda self: self.expression(exp.BitwiseNot(this=self._parse_term())),
     }
+    TYPE_LITERAL_PARSERS: ClassVar = dict.fromkeys(exp.DType, _typed)
     patience = 0
 
     def expression(self, instance: Any, token: Token | None = None, comments: list[str] | None = None) -> Any:
         instance.meta.setdefault("near", self._prev.start)
         return super().expression(instance, token, comments)
+
+    def _parse_in(self, this: Syntax | None, alias: bool = False) -> Any:
+        """`IN [1, NULL]` looks in a list, and so is not `IN (1, NULL)`."""
+        if self._match(TokenType.L_BRACKET, advance=False):
+            return self.expression(exp.In(this=this, field=self._parse_column()))
+        return super()._parse_in(this, alias)
 
     def _retreat(self, index: int) -> None:
         """Backtracking can take exponential time."""

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from sqlglot import exp
+from sqlglot import ErrorLevel, exp
 
 from pipeline.data.fields import FieldType
 from pipeline.errors import suggest
@@ -86,7 +86,8 @@ def name_for(node: Syntax) -> str:
     """A column's name, where the user gave none."""
     if isinstance(node, exp.Column | exp.Dot | exp.Alias):
         return node.alias_or_name
-    words = re.findall(r"[a-z0-9]+", node.sql("duckdb", comments=False).lower().replace("(*)", " star"))
+    text = node.sql("duckdb", comments=False, unsupported_level=ErrorLevel.IGNORE)
+    words = re.findall(r"[a-z0-9]+", text.lower().replace("(*)", " star"))
     return re.sub(r"^(?![a-z])", "column_", "_".join(words))[:60].rstrip("_")
 
 

@@ -4,6 +4,7 @@ import pytest
 
 from tests.sql.judging import compare
 
+DESCENDING = "(FROM keyed ORDER BY id DESC)"
 FOUND = [
     "SELECT a IN () AS yes, a NOT IN () AS no FROM bag UNION ALL SELECT NULL IN (), NULL NOT IN ()",
     "SELECT (SELECT max(k.a) FROM keyed k WHERE k.id = bag.a) AS m, count(*) AS n FROM bag GROUP BY m",
@@ -12,6 +13,34 @@ FOUND = [
     " FROM (SELECT '2025-01-0' || (id + 1) AS t FROM keyed)",
     "SELECT ~id + 1 AS x, 2 * ~id * 3 AS y, ~id & 6 AS z FROM keyed",
     "SELECT 1 AS one FROM bag GROUP BY ALL",
+    "SELECT TIMESTAMP '2025-01-02 03:00'::DATE AS x, DATE '2025-01-02'::TEXT AS y, DOUBLE '1.5'::INT AS z",
+    "SELECT id IN [1, NULL] AS x, id NOT IN [1, NULL] AS y, a IN [] AS z FROM keyed",
+    # A grouping set makes null what was not.
+    "SELECT id IN (SELECT c FROM bag) AS x, id > ALL (SELECT c FROM bag) AS y FROM keyed GROUP BY ROLLUP(id)",
+    "SELECT id FROM keyed GROUP BY CUBE(id) HAVING id NOT IN (SELECT c FROM bag)",
+    "SELECT (SELECT count(*) FROM bag WHERE c NOT IN (SELECT id)) AS n FROM keyed GROUP BY ROLLUP(id)",
+    "SELECT [coalesce(a, 0)] AS x, unnest([id, 1]) AS y FROM keyed GROUP BY ROLLUP(coalesce(a, 0), id)",
+    "SELECT 5 AS k, k + 1 AS x, grouping(k) AS g, count(k) AS n FROM bag GROUP BY ROLLUP(k) HAVING k IS NULL",
+    # An alias that has the name of a column.
+    "SELECT -id AS id FROM keyed GROUP BY -id ORDER BY -id LIMIT 1",
+    "SELECT -id AS id FROM keyed GROUP BY -id QUALIFY rank() OVER (ORDER BY -id) = 1",
+    "SELECT id % 2 AS id, id // 2 AS half FROM keyed GROUP BY 1, 2 HAVING half > 0",
+    "SELECT -id AS id FROM keyed ORDER BY (id) LIMIT 1",
+    "SELECT id FROM keyed GROUP BY (1) ORDER BY (1) DESC LIMIT 1",
+    # An order that was ignored.
+    "SELECT arg_max(id, id // 9 ORDER BY id) AS x, arg_min(a, id // 9 ORDER BY id DESC) AS y FROM keyed",
+    "SELECT id, any_value(a) OVER (ORDER BY id DESC) AS x FROM keyed",
+    "(SELECT id FROM keyed ORDER BY id DESC) LIMIT 2",
+    "SELECT id FROM (SELECT id FROM (SELECT * FROM keyed ORDER BY -id) WHERE id <> 3) OFFSET 1",
+    "WITH t AS (SELECT id FROM keyed ORDER BY a DESC, -id) (FROM t LIMIT 1) UNION ALL (FROM t OFFSET 2)",
+    "FROM (SELECT DISTINCT c FROM bag ORDER BY c DESC) LIMIT 1",
+    "SELECT list(1) AS x FROM (SELECT a FROM keyed ORDER BY id)",
+    f"SELECT DISTINCT ON (id // 9) id FROM {DESCENDING}",
+    f"SELECT list(id) AS x, string_agg(s) AS y, first(a) AS z, count(*) OVER w AS n FROM {DESCENDING}"
+    " WINDOW w AS (ROWS 1 PRECEDING)",
+    "SELECT id, row_number() OVER () AS n, rank() OVER () AS r, lag(id) OVER () AS x, list(id) OVER () AS y,"
+    f" sum(id) OVER (ROWS 1 PRECEDING) AS near, sum(id) OVER () AS total FROM {DESCENDING}",
+    "SELECT id, ARRAY(SELECT c FROM bag WHERE c <> id ORDER BY c DESC) AS x FROM keyed",
 ]
 
 

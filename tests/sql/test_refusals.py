@@ -24,6 +24,8 @@ REFUSED = {
     "SELECT id FROM keyed WHERE ^rank() OVER (ORDER BY a) = 1": "Use QUALIFY",
     "SELECT ^a, count(*) AS n FROM keyed GROUP BY b": "Put it in GROUP BY",
     "SELECT ^first(a) AS a FROM keyed": "ORDER BY",
+    "SELECT ^quantile_disc(a, 0.1 ORDER BY a DESC) AS n FROM keyed": "1 less the share",
+    "SELECT ^lag(a, 2 IGNORE NULLS) OVER (ORDER BY id) AS n FROM keyed": "Filter the nulls out",
     "SELECT ^approx_count_distinct(a) AS n FROM keyed": "count(DISTINCT",
     "SELECT ^summ(a) AS n FROM keyed": "Did you mean 'sum'",
     "SELECT ^sum(s) AS n FROM keyed": "takes numbers",

@@ -29,7 +29,9 @@ from pipeline.expr.types import (
     stored,
 )
 from pipeline.expr.values import constant
-from pipeline.plan.sql.relations import Invocation, Sort
+from pipeline.plan.sql.relations import Invocation, Sort, changed
+
+ORDERED = ("list", "array_agg", "string_agg", "group_concat", "listagg", "first", "last", "any_value")
 
 
 class Request(NamedTuple):
@@ -47,6 +49,11 @@ class Request(NamedTuple):
             raise Mistake(f"{self.name} takes {counts}, and was given {len(self.args)}.")
         return self.args
 
+    def of_rows_in(self, order: tuple[Sort, ...]) -> "Request":
+        """A call that depends on the order of its rows, and gives none, takes that of its table."""
+        inherits = self.name in ORDERED and not (self.order or self.distinct)
+        return self._replace(order=in_use(order)) if inherits else self
+
     def plain(self, type: FieldType, cls: Callable[..., Any], *args: Expr, **options: Any) -> Expr:
         def make(*fields: str, where: str | None, order: object) -> Any:
             return cls(*fields, **options, where=where)
@@ -60,6 +67,10 @@ def sortable(expr: Expr) -> Expr:
     if not stored(expr.type).scalar:
         raise Mistake(f"Values of {sql_name(expr.type)} cannot be ordered or grouped. Use their parts.")
     return cast(expr, TEXT) if expr.type.kind == "enum" else expr
+
+
+def in_use(order: tuple[Sort, ...]) -> tuple[Sort, ...]:
+    return changed(order, Expr, sortable)
 
 
 def _number(call: Request, value: Expr) -> Expr:
@@ -104,6 +115,9 @@ def _by_order(cls: Callable[..., Any], call: Request) -> Expr:
         return cls(field, order_by=by, where=where)
 
     value, by = map(sortable, call.takes(2))
+    if call.order:  # which settles a tie
+        call = _present(_present(call, by), value)
+        return _first(call._replace(order=(Sort(by, cls is Last), *call.order), distinct=False))
     return call.column(Invocation(cls.__name__, make, (value, by), call.where), nullable(value.type))
 
 
@@ -113,6 +127,8 @@ def _quantile(continuous: bool | None, call: Request) -> Expr:
     value, q = sortable(value), fixed(cast(share, FLOAT), "The quantile")
     if call.distinct or not 0 <= q <= 1:
         raise Mistake(f"{call.name} takes a share from 0 to 1, and no DISTINCT.")
+    if any(term.descending for term in call.order):
+        raise Mistake(f"{call.name} counts from the least value. Leave out DESC, and give 1 less the share.")
     interpolates = value.type.kind in (*NUMBERS, "date", "timestamp", "datetime", "time")
     if continuous and not interpolates:
         raise Mistake(f"There are no values between those of a {sql_name(value.type)}. Use quantile_disc.")

@@ -12,11 +12,11 @@ from pipeline.expr.casts import unify
 from pipeline.expr.syntax import Source, Syntax
 from pipeline.expr.text import Environment
 from pipeline.expr.translator import find
-from pipeline.expr.tree import Constant
+from pipeline.expr.tree import Column, Constant, Expr
 from pipeline.expr.types import Mistake, common
 from pipeline.plan.sql.block import Block
 from pipeline.plan.sql.from_clause import From, Tables
-from pipeline.plan.sql.relations import Result, Scan, Union, Values, fresh, one_row, shared
+from pipeline.plan.sql.relations import Result, Scan, Union, Values, changed, fresh, one_row, shared
 from pipeline.plan.sql.scope import Entry, Scope
 from pipeline.plan.sql.select import Select
 from pipeline.plan.sql.set_operations import combined
@@ -97,7 +97,8 @@ class Binder:
                 if first
                 else Tables(one_row(), [])
             )
-            return Select(self, node, Scope(tables.entries, outer), node.expressions).bind(tables.relation)
+            scope = Scope(tables.entries, outer, order=tables.order)
+            return Select(self, node, scope, node.expressions).bind(tables.relation)
         if isinstance(node, exp.SetOperation):
             result = self._set_operation(node, outer)
         elif isinstance(node, exp.Subquery | exp.Paren):
@@ -112,8 +113,10 @@ class Binder:
             )
         if not any(node.args.get(each) for each in _MODIFIERS[1:]):
             return result
-        scope = Scope([Entry("", *pair) for pair in zip(result.names, result.columns, strict=True)], outer)
-        return Select(self, node, scope, [exp.Star()]).bind(result.relation)
+        entries = [Entry("", *pair) for pair in zip(result.names, result.columns, strict=True)]
+        return Select(self, node, Scope(entries, outer, order=result.order), [exp.Star()]).bind(
+            result.relation
+        )
 
     def _set_operation(self, node: Syntax, outer: Scope | None) -> Result:
         """A run of one kind of UNION is one operation."""
@@ -181,5 +184,9 @@ class Binder:
 
 
 def _again(result: Result) -> Result:
-    relation, columns = shared(result.relation, result.columns)
-    return Result(relation, result.names, columns)
+    read = (part for sort in result.order for part in sort.expr.walk() if isinstance(part, Column))
+    olds = [*result.columns, *(each for each in read if each.name in result.relation.columns)]
+    relation, news = shared(result.relation, olds)
+    renamed = {old.name: new for old, new in zip(olds, news, strict=True)}
+    order = changed(result.order, Expr, lambda expr: expr.substitute(renamed))
+    return Result(relation, result.names, news[: len(result.columns)], order)

@@ -21,7 +21,7 @@ from pipeline.expr.tree import Column, Expr, operands
 from pipeline.expr.types import BOOL, DATE, INT, TIMESTAMP, Mistake, nullable, sql_name
 from pipeline.expr.values import constant
 from pipeline.plan.sql import subqueries
-from pipeline.plan.sql.aggregates import AGGREGATES, Request, sortable
+from pipeline.plan.sql.aggregates import AGGREGATES, Request, in_use, sortable
 from pipeline.plan.sql.clock import NOW, with_bounds
 from pipeline.plan.sql.decorrelation import dependent_join
 from pipeline.plan.sql.relations import (
@@ -88,6 +88,9 @@ class Block(Translator):
         self._columns: dict[Any, Column] = {}
         self._subqueries: dict[int, Expr] = {}
 
+    def __call__(self, node: Syntax) -> Expr:
+        return self.scope.padded(super().__call__(node))
+
     @contextmanager
     def clause(self, name: str) -> Iterator[None]:
         before, self.situation = self.situation, name
@@ -113,24 +116,26 @@ class Block(Translator):
             raise Mistake(f"A subquery cannot be used in {self.situation}. Join it, or use a parameter.")
         return self._binder.subquery(node, self.scope)
 
-    def sort(self, node: Syntax, expr: Expr | None = None) -> Sort:
+    def sort(self, node: Syntax, expr: Expr | None = None, *, used: bool = True) -> Sort:
         self.source.only(node, "this", "desc", "nulls_first")
+        expr, how = expr or self(node.this), (bool(node.args.get(f)) for f in ("desc", "nulls_first"))
         with self.source.at(node):
-            return Sort(
-                sortable(expr or self(node.this)), *(bool(node.args.get(f)) for f in ("desc", "nulls_first"))
-            )
+            return Sort(sortable(expr) if used else expr, *how)
 
     def defer(self, what: Deferred, stem: str, type: FieldType) -> Column:
-        key = (*what[:2], what.call.identity) if isinstance(what, Windowing) else what
+        key = (*what[:2], what.inherits, what.call.identity) if isinstance(what, Windowing) else what
         if (found := self._columns.get((stem, key))) is None:
             found = self._columns[stem, key] = fresh(stem, type)
             self.deferred[found.name] = what
         return found
 
+    def _reads_own(self, value: Any) -> bool:
+        own = {each.column.name for each in self.scope.entries} | self.deferred.keys()
+        return bool(columns_in(value) & own)
+
     def _aggregate_column(self, call: Invocation, type: FieldType) -> Expr:
         """An aggregate that reads only an enclosing query's columns belongs to that query."""
-        own = {each.column.name for each in self.scope.entries} | self.deferred.keys()
-        if (read := columns_in(call)) and not read & own:
+        if columns_in(call) and not self._reads_own(call):
             outer = self.scope.outer
             if outer is None or outer.aggregate is None:
                 raise Mistake("This aggregate reads only another table's columns. Compute it in a subquery.")
@@ -184,7 +189,8 @@ class Block(Translator):
                 call = self.request(node, self._aggregate_column)
             if call.name not in AGGREGATES:
                 raise Mistake(f"{call.name} is not an aggregate, so it cannot have FILTER or WITHIN GROUP.")
-            return AGGREGATES[call.name](call)
+            order = self.scope.order if self.scope.order and self._reads_own(tuple(call.args)) else ()
+            return AGGREGATES[call.name](call.of_rows_in(order))
         if isinstance(node, exp.Window):
             self._check("A window function")
             with self.clause("a window function"):
@@ -268,12 +274,13 @@ class Block(Translator):
                 marks = Aggregate(subquery, {mark.name: logic.TRUE}, {})
                 joined = dependent_join("left", self._prepared(relation, subquery, base), marks, base=base)
                 return Project(joined, {name: logic.not_(logic.is_null(mark))})
-            case Windowing(by, order, _):
+            case Windowing(by, order, _, inherits):
                 calls = {
                     other: each.call
                     for other, each in self.deferred.items()
-                    if isinstance(each, Windowing) and (each.by, each.order) == (by, order)
+                    if isinstance(each, Windowing) and each._replace(call=what.call) == what
                 }
+                order = in_use(self.scope.order) if inherits else order
                 return Over(self.attach(relation, (by, order, calls), base), by, order, calls)
         word = "unnest" if isinstance(what, Item) else "grouping"
         raise Mistake(

@@ -18,7 +18,17 @@ from pipeline.plan.sql.block import Block
 from pipeline.plan.sql.decorrelation import dependent_join
 from pipeline.plan.sql.join_conditions import as_of
 from pipeline.plan.sql.lists import unnested
-from pipeline.plan.sql.relations import Join, Relation, Result, Windowed, filtered, fresh, one_row, projected
+from pipeline.plan.sql.relations import (
+    Join,
+    Relation,
+    Result,
+    Sort,
+    Windowed,
+    filtered,
+    fresh,
+    one_row,
+    projected,
+)
 from pipeline.plan.sql.scope import Entry, Scope, named
 from pipeline.plan.sql.time_windows import USAGE, window_of
 
@@ -31,6 +41,7 @@ TABLE_FUNCTIONS = (*USAGE, "unnest", "range", "generate_series")
 class Tables(NamedTuple):
     relation: Relation
     entries: list[Entry]
+    order: tuple[Sort, ...] = ()  # which no join keeps
 
 
 def _is_comma(join: Syntax) -> bool:
@@ -57,8 +68,10 @@ class From:
                 with self._source.at(join.args.get("on") or join):
                     group = self._join(group, join, around)
             with self._source.at(start):
-                joined = dependent_join("inner", whole.relation, group.relation) if whole else group.relation
-            whole = Tables(joined, whole.entries + group.entries if whole else group.entries)
+                if whole:
+                    joined = dependent_join("inner", whole.relation, group.relation)
+                    group = Tables(joined, whole.entries + group.entries)
+            whole = group
         assert whole is not None
         return whole
 
@@ -82,7 +95,10 @@ class From:
                     return inner
                 shown = [each for each in inner.entries if not each.merged]
                 result = Result(
-                    inner.relation, [each.name for each in shown], [each.column for each in shown]
+                    inner.relation,
+                    [each.name for each in shown],
+                    [each.column for each in shown],
+                    inner.order,
                 )
             elif isinstance(node, exp.Query | exp.Values):
                 result = self._binder.subquery(node, outer)
@@ -97,9 +113,8 @@ class From:
                 raise Mistake("This cannot be read from. Use a source, a step or a subquery.")
             names = self._binder.renamed(result, alias).names
         table = alias.name if alias and alias.name else default
-        return Tables(
-            result.relation, [Entry(table, *pair) for pair in zip(names, result.columns, strict=True)]
-        )
+        entries = [Entry(table, *pair) for pair in zip(names, result.columns, strict=True)]
+        return Tables(result.relation, entries, result.order)
 
     def _function(self, node: Syntax, outer: Scope | None, counted: object) -> tuple[Result, str]:
         name = "unnest" if isinstance(node, exp.Unnest) else node.name.lower()
@@ -127,9 +142,8 @@ class From:
         is_table = isinstance(args[0], exp.Column)
         rows = self._binder.table(args[0]) if is_table else self._binder.subquery(args[0], outer)
         table = args[0].name if is_table else ""
-        block = Block(
-            self._binder, Scope([Entry(table, *pair) for pair in zip(*rows[1:], strict=True)], outer)
-        )
+        pairs = list(zip(rows.names, rows.columns, strict=True))
+        block = Block(self._binder, Scope([Entry(table, *pair) for pair in pairs], outer))
         with block.clause("a table function"):
             time, *rest = map(block, args[1:])
         if time.type.kind not in MOMENTS:
@@ -142,13 +156,9 @@ class From:
         relation = Windowed(
             timed, window_of(name, rest[:spans]), cast(time, DATETIME), by, (start.name, end.name)
         )
-        kept = [
-            pair
-            for pair in zip(*rows[1:], strict=True)
-            if pair[0].lower() not in ("window_start", "window_end")
-        ]
+        kept = [pair for pair in pairs if pair[0].lower() not in ("window_start", "window_end")]
         names, columns = [each for each, _ in kept], [each for _, each in kept]
-        return Result(relation, [*names, "window_start", "window_end"], columns + bounds), table
+        return Result(relation, [*names, "window_start", "window_end"], columns + bounds, rows.order), table
 
     def _join(self, left: Tables, node: Syntax, outer: Scope | None) -> Tables:
         self._source.only(node, "this", "kind", "side", "method", "on", "using")

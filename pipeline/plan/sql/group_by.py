@@ -32,7 +32,11 @@ _Sets = list[tuple[Expr, ...]]
 
 class GroupBy:
     def __init__(
-        self, block: Block, node: Syntax | None, values: list[Expr], term: Callable[[Syntax], Expr]
+        self,
+        block: Block,
+        node: Syntax | None,
+        values: Callable[[], list[Expr]],
+        term: Callable[[Syntax], Expr],
     ) -> None:
         self._block, self._term = block, term
         self._sets: _Sets = [()]
@@ -44,11 +48,20 @@ class GroupBy:
             with block.source.at(node):
                 if node.args.get("all") and not node.expressions:
                     self._sets = [
-                        tuple(each for each in values if each.columns and not self._is_aggregated(each))
+                        tuple(each for each in values() if each.columns and not self._is_aggregated(each))
                     ]
                     self.is_given = bool(self._sets[0])
                 else:
                     self._sets = self._product([self._sets_of(each) for each in node.expressions])
+        for expr in dict.fromkeys(expr for each in self._sets for expr in each):
+            if missing := not all(expr in each for each in self._sets):
+                block.scope.missing.add(expr)
+            stem = stem_of(expr.name) if isinstance(expr, Column) else "key"
+            self._keys[expr] = fresh(stem, nullable(expr.type, expr.type.nullable or missing))
+
+    def unfolded(self, expr: Expr) -> Expr:
+        """A constant that a grouping set leaves out is no longer one."""
+        return self._keys[expr] if not expr.columns and expr in self._block.scope.missing else expr
 
     def _is_aggregated(self, expr: Expr) -> bool:
         deferred = (self._block.deferred.get(name) for name in expr.columns)
@@ -80,12 +93,8 @@ class GroupBy:
 
     def apply(self, relation: Relation) -> Relation:
         block, several = self._block, len(self._sets) > 1
-        for expr in (expr for each in self._sets for expr in each):
-            if expr not in self._keys:
-                sortable(expr)
-                missing = expr.type.nullable or not all(expr in each for each in self._sets)
-                stem = stem_of(expr.name) if isinstance(expr, Column) else "key"
-                self._keys[expr] = fresh(stem, nullable(expr.type, missing))
+        for expr in self._keys:
+            sortable(expr)
         keys = {column.name: expr for expr, column in self._keys.items()}
         self._below = relation.columns
         made = Aggregate(
@@ -101,11 +110,11 @@ class GroupBy:
         return expanded(made, sets, number.name) if several else made
 
     def _mask(self, asked: Grouping, number: Column) -> Expr:
-        if not asked.keys or not all(key in self._keys for key in asked.keys):
+        terms: dict[Expr, Expr] = {column: expr for expr, column in self._keys.items()}
+        keys = [terms.get(key, key) for key in asked.keys]
+        if not keys or not all(key in self._keys for key in keys):
             raise Mistake("grouping takes terms of the GROUP BY.")
-        masks = [
-            Constant(int("".join("01"[key not in each] for key in asked.keys), 2), INT) for each in self._sets
-        ]
+        masks = [Constant(int("".join("01"[key not in each] for key in keys), 2), INT) for each in self._sets]
         arms = [(logic.compare("=", number, Constant(at, INT)), mask) for at, mask in enumerate(masks[:-1])]
         return logic.case(arms, masks[-1])
 
@@ -125,7 +134,7 @@ class GroupBy:
         return found
 
     def above(self, expr: Expr, node: Syntax | None) -> Expr:
-        made = (len(self._sets) > 1 and self._keys.get(expr)) or self._with_keys(expr)
+        made = self._with_keys(self.unfolded(expr))
         if stray := self._ungrouped(made.columns):
             self._block.source.refuse(
                 node,

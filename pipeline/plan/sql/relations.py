@@ -299,6 +299,8 @@ class Result(NamedTuple):
     relation: Relation
     names: list[str]
     columns: list[Column]
+    order: tuple[Sort, ...] = ()
+    """It costs nothing unless the query that reads the rows depends on their order, as with a LIMIT."""
 
 
 def peeled(relation: Relation) -> tuple[Relation, list[Expr], dict[str, Expr]]:

@@ -1,6 +1,7 @@
 """The names that an expression in a query can use."""
 
 from collections.abc import Callable, Iterator, Sequence
+from copy import copy
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -9,7 +10,7 @@ from pipeline.errors import suggest
 from pipeline.expr.translator import find
 from pipeline.expr.tree import Column, Expr
 from pipeline.expr.types import Mistake, nullable
-from pipeline.plan.sql.relations import Invocation
+from pipeline.plan.sql.relations import Invocation, Sort
 
 
 class Entry(NamedTuple):
@@ -39,6 +40,10 @@ class Scope:
     aggregate: Callable[[Invocation, FieldType], Expr] | None = None
     """Has the query that these names belong to compute an aggregate, and gives its column."""
     alias_reads: int = 0
+    missing: set[Expr] = field(default_factory=set)
+    """The terms of the GROUP BY that some grouping set leaves out."""
+    order: tuple[Sort, ...] = ()
+    """That of the rows, if they are those of one subquery that has an ORDER BY."""
 
     def _levels(self) -> Iterator["Scope"]:
         yield self
@@ -48,6 +53,13 @@ class Scope:
     def aliases_read(self) -> int:
         """How often a name has stood for an alias, here or further out."""
         return sum(scope.alias_reads for scope in self._levels())
+
+    def padded(self, expr: Expr) -> Expr:
+        """A term that a grouping set leaves out may be null, and what is built on it must know that."""
+        if expr.columns and any(expr in scope.missing for scope in self._levels()):
+            expr = copy(expr)
+            expr.type = nullable(expr.type)
+        return expr
 
     def of_table(self, table: str) -> list[Entry]:
         return [each for each in self.entries if each.table.lower() == table.lower()]

@@ -11,7 +11,7 @@ from pipeline.expr.syntax import Syntax
 from pipeline.expr.translator import find, name_for
 from pipeline.expr.tree import Column, Constant, Expr
 from pipeline.expr.types import INT, Mistake
-from pipeline.plan.sql.aggregates import sortable
+from pipeline.plan.sql.aggregates import in_use, sortable
 from pipeline.plan.sql.block import Block, Grouping, Item
 from pipeline.plan.sql.group_by import GroupBy
 from pipeline.plan.sql.lists import unnested
@@ -20,6 +20,7 @@ from pipeline.plan.sql.relations import (
     Result,
     Sort,
     Top,
+    changed,
     columns_in,
     distinct,
     filtered,
@@ -47,6 +48,7 @@ class Select:
         windows = {each.name.lower(): each for each in node.args.get("windows") or ()}
         self._block, self._expanding = Block(binder, scope, windows), list[int]()
         self._translated: dict[tuple[int, str], Expr] = {}
+        self._group: GroupBy | None = None
         self._outputs = [output for each in listed for output in self._expand(each)]
         self._aliases = {o.name: at for at, o in enumerate(self._outputs) if isinstance(o.node, exp.Alias)}
         scope.alias = self._alias
@@ -101,10 +103,32 @@ class Select:
     def _alias(self, name: str) -> Expr | None:
         """An expression in the list can use only the aliases before it."""
         earlier = {alias: at for alias, at in self._aliases.items() if all(at < i for i in self._expanding)}
-        return self._output(earlier[found[-1]]) if (found := find(name, earlier)) else None
+        if not (found := find(name, earlier)):
+            return None
+        value = self._output(earlier[found[-1]])
+        return (
+            value
+            if not self._group or self._block.situation == "an aggregate"
+            else self._group.unfolded(value)
+        )
+
+    def _values(self) -> list[Expr]:
+        with self._block.clause("SELECT"):
+            return [self._output(at) for at in range(len(self._outputs))]
+
+    def _having(self, group: GroupBy) -> Expr:
+        """Here alone, an alias comes before a column that is not grouped by."""
+        if not (having := self._node.args.get("having")):
+            return logic.TRUE
+        block, before = self._block, self._block.prefer
+        block.prefer = lambda name: None if self._expanding or group.has_column(name) else self._alias(name)
+        test, block.prefer = block.test(having.this, "HAVING"), before
+        return test
 
     def _term(self, node: Syntax, *, outputs_first: bool) -> Expr:
         """In GROUP BY and ORDER BY, a number is a place in the select list."""
+        while isinstance(node, exp.Paren):
+            node = node.this
         if isinstance(node, exp.Literal) and node.is_int:
             if not 1 <= int(node.name) <= len(self._outputs):
                 self._source.refuse(node, f"The select list has no column number {node.name}.")
@@ -128,23 +152,19 @@ class Select:
         if where := args.get("where"):
             with self._source.at(where):
                 relation = block.filter(relation, block.test(where.this, "WHERE"))
-        with block.clause("SELECT"):
-            values = [self._output(at) for at in range(len(self._outputs))]
         with block.clause("GROUP BY"):
-            group = GroupBy(
-                block, args.get("group"), values, lambda each: self._term(each, outputs_first=False)
+            group = self._group = GroupBy(
+                block, args.get("group"), self._values, lambda each: self._term(each, outputs_first=False)
             )
-        grouped = bool(group.is_given or args.get("having") or block.aggregates)
-        if grouped:
-            block.prefer = lambda name: None if group.has_column(name) else self._alias(name)
-        having, qualify = (
-            block.test(args[c].this, c.upper()) if args.get(c) else logic.TRUE for c in ("having", "qualify")
-        )
+        values, having = self._values(), self._having(group)
+        qualify = block.test(args["qualify"].this, "QUALIFY") if args.get("qualify") else logic.TRUE
         with block.clause("ORDER BY"):
             order = self._order(values)
             on = args["distinct"].args.get("on") if isinstance(args.get("distinct"), exp.Distinct) else None
             firsts = [self._term(each, outputs_first=True) for each in (on.expressions if on else ())]
-        if grouped or block.aggregates or any(isinstance(each, Grouping) for each in block.deferred.values()):
+        grouped = group.is_given or args.get("having") or block.aggregates
+        if grouped or any(isinstance(each, Grouping) for each in block.deferred.values()):
+            self._scope.order = ()
             with self._source.at(args.get("group") or self._node):
                 relation = group.apply(relation)
             values = [
@@ -162,14 +182,16 @@ class Select:
             )
             relation, columns = projected(relation, zip((o.name for o in self._outputs), values, strict=True))
             limited = bool(args.get("limit") or args.get("offset"))
-            sorts = tuple(block.sort(node, expr) for node, expr in order) if limited or on else ()
+            used = limited or bool(on)
+            sorts = tuple(block.sort(node, expr, used=used) for node, expr in order) or self._scope.order
+            sorts = in_use(sorts) if used else sorts
             if on:
                 relation = Top(relation, tuple(map(sortable, firsts)), sorts, 1, fresh("place", INT).name)
             elif isinstance(args.get("distinct"), exp.Distinct):
                 relation, columns = distinct(relation, columns)
-                sorts = tuple(self._among(sort, dict(zip(values, columns, strict=True))) for sort in sorts)
+                sorts = self._among(sorts, dict(zip(values, columns, strict=True)), limited and bool(order))
             relation = self._limited(relation, sorts) if limited else relation
-        return Result(relation, [each.name for each in self._outputs], columns)
+        return Result(relation, [each.name for each in self._outputs], columns, sorts)
 
     def _after_grouping(
         self, relation: Relation, having: Expr, qualify: Expr, read: tuple[Expr, ...]
@@ -184,13 +206,16 @@ class Select:
             relation = unnested(block.attach(relation, lists), lists)
         return block.attach(relation, read)
 
-    def _among(self, sort: Sort, columns: dict[Expr, Column]) -> Sort:
-        expr = sort.expr.replace(columns.get)
-        if not expr.columns <= columns_in(tuple(columns.values())):
+    def _among(self, sorts: tuple[Sort, ...], columns: dict[Expr, Column], needed: bool) -> tuple[Sort, ...]:
+        """The order in terms of what a DISTINCT keeps, or none if it cannot be."""
+        sorts = changed(sorts, Expr, lambda expr: expr.replace(columns.get))
+        if columns_in(sorts) <= columns_in(tuple(columns.values())):
+            return sorts
+        if needed:
             self._source.refuse(
                 self._node.args["order"], "With DISTINCT, ORDER BY can use only what is selected."
             )
-        return sort._replace(expr=expr)
+        return ()
 
     def _count(self, node: Syntax | None) -> int | None:
         if node is None or (isinstance(node, exp.Column | exp.Var) and node.name.upper() == "ALL"):

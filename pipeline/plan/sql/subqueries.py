@@ -13,12 +13,13 @@ from pipeline.expr.syntax import Syntax
 from pipeline.expr.tree import Column, Constant, Expr
 from pipeline.expr.types import BOOL, Mistake, list_of, nullable
 from pipeline.expr.values import constant
-from pipeline.plan.sql.aggregates import AGGREGATES, Request
+from pipeline.plan.sql.aggregates import AGGREGATES, Request, in_use
 from pipeline.plan.sql.relations import (
     Aggregate,
     Invocation,
     Relation,
     Result,
+    Sort,
     Values,
     filtered,
     fresh,
@@ -58,14 +59,16 @@ def _looked_up(block: "Block", relation: Relation, expr: Expr) -> Expr:
     return expr.substitute(own)
 
 
-def _aggregated(block: "Block", relation: Relation, *calls: tuple[str, list[Expr]]) -> list[Expr]:
+def _aggregated(
+    block: "Block", relation: Relation, *calls: tuple[str, list[Expr]], order: tuple[Sort, ...] = ()
+) -> list[Expr]:
     invocations: dict[str, Invocation] = {}
 
     def column(call: Invocation, type: FieldType) -> Expr:
         invocations[(made := fresh(call.name, type)).name] = call
         return made
 
-    values = [AGGREGATES[name](Request(name, args, False, None, (), column)) for name, args in calls]
+    values = [AGGREGATES[name](Request(name, args, False, None, order, column)) for name, args in calls]
     aggregate = Aggregate(relation, {}, invocations)
     return [_looked_up(block, aggregate, each) for each in values]
 
@@ -95,12 +98,9 @@ def scalar(block: "Block", node: Syntax) -> Expr:
 
 
 def array(block: "Block", node: Syntax) -> Expr:
-    if any(each.args.get("order") for each in (node, node.unnest())):
-        raise Mistake(
-            "ARRAY(...) does not keep its subquery's order. Write (SELECT list(x ORDER BY ...) FROM ...)."
-        )
     result = block.subquery(node)
-    [items] = _aggregated(block, result.relation, ("list", [value := _only_column(result)]))
+    value = _only_column(result)
+    [items] = _aggregated(block, result.relation, ("list", [value]), order=in_use(result.order))
     return logic.coalesce(items, Constant([], list_of(value.type)))
 
 

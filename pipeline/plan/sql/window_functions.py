@@ -19,7 +19,7 @@ from pipeline.expr.syntax import Syntax
 from pipeline.expr.tree import Expr
 from pipeline.expr.types import FLOAT, INT, NUMBERS, Mistake, nullable, stored
 from pipeline.expr.values import constant
-from pipeline.plan.sql.aggregates import AGGREGATES, Request, sortable
+from pipeline.plan.sql.aggregates import AGGREGATES, ORDERED, Request, sortable
 from pipeline.plan.sql.relations import Invocation, Sort
 
 if TYPE_CHECKING:
@@ -34,6 +34,7 @@ class Windowing(NamedTuple):
     by: tuple[Expr, ...]
     order: tuple[Sort, ...]
     call: Invocation
+    inherits: bool = False  # it has no order, and depends on that of its table
 
 
 class _Window(NamedTuple):
@@ -78,6 +79,8 @@ def _shift(window: _Window, call: Request) -> Expr:
     )
     stored(value.type)
     if window.skips_nulls and offset:
+        if offset < -1:
+            raise Mistake("With IGNORE NULLS, it can look back by one value. Filter the nulls out first.")
         frame = Frame("rows", None, -1) if offset < 0 else Frame("rows", 1, None)
         return logic.coalesce(window.nth(value, offset, frame), *args[1:])
 
@@ -117,7 +120,8 @@ WINDOW_FUNCTIONS: dict[str, Callable[[_Window, Request], Expr]] = {
     "last_value": lambda window, call: window.nth(call.takes(1)[0], -1),
     "nth_value": lambda window, call: window.nth(call.takes(2)[0], _whole(call.args[1], "The place", 1)),
 }
-_WITH_NO_ARGUMENT = ("row_number", "rank", "dense_rank", "percent_rank", "cume_dist")
+_OF_PEERS = ("rank", "dense_rank", "percent_rank", "cume_dist")
+_WITH_NO_ARGUMENT = ("row_number", *_OF_PEERS)
 
 
 def _offset(block: "Block", node: Syntax, unit: str, order: tuple[Sort, ...]) -> Any:
@@ -183,10 +187,17 @@ def window_call(block: "Block", node: exp.Window) -> Expr:
     order = tuple(block.sort(each) for each in clauses["order"].expressions) if "order" in clauses else ()
 
     def column(call: Invocation, type: FieldType) -> Expr:
-        return block.defer(Windowing(by, order, call), call.name.partition(" ")[0], type)
+        return block.defer(Windowing(by, order, call, inherits), call.name.partition(" ")[0], type)
 
-    window = _Window(column, _frame(block, clauses.get("spec"), order), skipping is not None)
-    call = block.request(function, window.framed)
+    frame, call = _frame(block, clauses.get("spec"), order), block.request(function, column)
+    positioned = frame.unit == "rows" or call.name in (*ORDERED, *WINDOW_FUNCTIONS)
+    inherits = bool(block.scope.order) and not order and positioned and call.name not in _OF_PEERS
+    if inherits and frame.unit == "range":  # all its rows are still peers
+        frame = Frame("range", None, None)
+    window = _Window(column, frame, skipping is not None)
+    call = call._replace(column=window.framed)
+    if call.name == "any_value" and (order or inherits) and not (call.order or call.where or call.distinct):
+        return window._replace(skips_nulls=True).nth(call.takes(1)[0], 1)
     if call.name in ("first", "last") and not call.order:
         call = call._replace(name=f"{call.name}_value")
     if call.name in AGGREGATES and not skipping:
