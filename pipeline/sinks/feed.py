@@ -13,6 +13,7 @@ from contextlib import contextmanager
 
 from pipeline.backoff import Backoff
 from pipeline.data.messages import Message, RecordBatch
+from pipeline.data.types import record_type
 from pipeline.dataflow.epochs.marks import CUT_KEY
 from pipeline.dataflow.letters import DeadLetter, row_json, safe_text
 from pipeline.dataflow.reports import Reports
@@ -91,6 +92,7 @@ class TableWriter:
         self.name, self.table = f"sink.{projection.name}", deployed_table(runtime, projection)
         self._translation = Translation(self.table, runtime.deployment.history)
         self._reports, self._refused_run = Reports(runtime.deployment), 0
+        self._example: DeadLetter | None = None
 
     def rebuild(self, why: str) -> dict[int, Position]:
         _log.warning("Table %s %s. Rebuilding it from %s.", self.table.name, why, self.projection.topic)
@@ -133,31 +135,45 @@ class TableWriter:
             except RowsRefused as refusal:
                 keys = [key for key, value in values.items() if value is not None]
                 messages = latest(message for batch in batches for message in batch.messages)
-                refused_run = self._longer_run(refused_run, refusal, len(keys))
+                refused_run = refused_run + len(keys) if len(refusal.reasons) == len(keys) else 0
                 for index, reason in refusal.reasons.items():
-                    self._dead_letter(batches, messages[keys[index]], writes.rows[index], reason)
+                    letter = self._letter(batches, messages[keys[index]], writes.rows[index], reason)
+                    if refused_run > self._runtime.settings.max_failures:
+                        raise self._too_many(refused_run, letter) from None
+                    self._dead_letter(letter)
                     values[keys[index]] = None  # the row that it replaces has been retracted all the same
         self._refused_run = 0 if writes.rows else refused_run
         self._metrics.add(CounterMetric.PROJECTED_ROWS, self.name, len(values))
 
-    def _longer_run(self, run: int, refusal: RowsRefused, rows: int) -> int:
-        run = run + rows if len(refusal.reasons) == rows else 0
-        if run > self._runtime.settings.max_failures:
-            raise SinkError(
-                f"The table has refused {run} rows running. Mend it, or raise --max-failures. {refusal}"
-            )
-        return run
+    def _too_many(self, run: int, first: DeadLetter) -> SinkError:
+        """The database's words may quote a row, so they go into a closed letter, and not into the log."""
+        note = "It only shows why the sink paused. The row goes in by itself once the table takes it."
+        fields = record_type(DeadLetter).as_dict(first)
+        fields.update(id=f"{self.name}:paused", status="refused", note=note)
+        example = DeadLetter(**fields)
+        if example != self._example:
+            self._append(example)
+            self._example = example
+        return SinkError(
+            f"The table has refused {run} rows running. `pipeline dlq show TOPOLOGY {example.id}` gives its "
+            "reason. Mend it, or raise --max-failures."
+        )
 
-    def _dead_letter(self, batches: list[RecordBatch], message: Message, row: object, reason: str) -> None:
-        """Written before the position moves."""
+    def _letter(self, batches: list[RecordBatch], message: Message, row: object, reason: str) -> DeadLetter:
         key = message.key() or b""
         place = key, message.offset()
         *_, number = (
             b.partition for b in batches if place in ((m.key() or b"", m.offset()) for m in b.messages)
         )
-        letter = sink_letter(self.projection, number, message.offset(), key, row, reason)
+        return sink_letter(self.projection, number, message.offset(), key, row, reason)
+
+    def _append(self, letter: DeadLetter) -> None:
         topic, partition, id, value = self._reports.letter(letter, wall_clock())
         self._runtime.cluster.append(topic, id, value, partition)
+
+    def _dead_letter(self, letter: DeadLetter) -> None:
+        """Written before the position moves."""
+        self._append(letter)
         self._metrics.add(CounterMetric.DEAD_LETTERS, self.name)
         self._runtime.announce(letter_written(self._runtime.plan, letter))
         _log.warning("Table %s refused a row, which is now dead letter %s", self.table.name, letter.id)

@@ -88,6 +88,9 @@ def row_refusal(error: psycopg.Error) -> str | None:
 def explained(error: psycopg.Error, table: str, where: str) -> SinkError:
     text = " ".join((error.diag.message_primary or str(error)).split()).rstrip(".")
     detail = " ".join((error.diag.message_detail or "").split())
+    if error.diag.source_function == "exec_stmt_raise":  # a trigger's own words may quote a row
+        place = (error.diag.context or "a function").partition("\n")[0]
+        text, detail = f"{place} gave error {error.sqlstate}, whose message is in the server's log", ""
     problem = f"PostgreSQL could not use table {table!r} in {where}: {text}."
     if (state := error.sqlstate) is None:
         if cure := next((cure for words, cure in _LASTING_WORDS.items() if words in text), None):

@@ -110,3 +110,13 @@ def test_a_table_that_fences_every_write_is_reported(rig, caplog):
     assert pauses(caplog) == []
     rig.run(60)
     assert len(pauses(caplog)) == 1 and "It moved. This keeps happening" in rig.feed.not_ready()[0]
+
+
+def test_a_run_of_refusals_keeps_the_databases_words_out_of_the_log(rig, caplog):
+    rig.site.settings = Settings(max_failures=0)
+    rig.feed._writer._reports.letter = MagicMock(return_value=("letters", 0, b"", b""))
+    rig.run(20)
+    [((letter, _), _)] = rig.feed._writer._reports.letter.call_args_list
+    assert (letter.error, letter.status, rig.site.cluster.append.call_count) == ("negative", "refused", 1)
+    [pause], [trouble] = pauses(caplog), rig.feed.not_ready()
+    assert f"dlq show TOPOLOGY {letter.id}" in pause and "negative" not in caplog.text + trouble

@@ -184,3 +184,18 @@ def test_a_wrong_user_or_database_needs_a_person_and_shows_no_password(connect, 
         connect(url + ("x" if wrong == "database" else "")).open(ITEMS)
     assert type(caught.value) is SinkError
     assert "hunter2" not in "".join(traceback.format_exception(caught.value, limit=0))
+
+
+def test_what_a_trigger_says_of_a_row_is_only_in_the_rows_own_refusal(sink, url):
+    sink.open(ITEMS)
+    put(sink, ITEMS, [Item(id="secret", count=1)])
+    by_hand(
+        url,
+        "CREATE FUNCTION no() RETURNS trigger LANGUAGE plpgsql AS $$BEGIN RAISE 'not %', OLD.id; END$$",
+        "CREATE TRIGGER no BEFORE UPDATE OR DELETE ON items FOR EACH ROW EXECUTE FUNCTION no()",
+    )
+    with pytest.raises(RowsRefused, match="not secret"):
+        put(sink, ITEMS, [Item(id="secret", count=2)])
+    with pytest.raises(SinkError, match=r"function no\(\).*P0001") as raised:
+        put(sink, ITEMS, [], deletes=[("secret",)])
+    assert "secret" not in str(raised.value)
