@@ -87,6 +87,11 @@ def test_a_csv_file_gets_a_class_that_reads_it(tmp_path, encoding):
         ("id,n\n1,2\n2,3\n3,#REF!\n", "str", "but one is '#REF!'"),
         ('{"id": 1, "n": 1.25}\n{"id": 2, "n": NaN}\n{"id": 3, "n": Infinity}', "float", ""),
         ('{"id": 1, "n": 1.5}\n{"id": 2, "n": "N/A"}', "float | None", ""),
+        (f'{{"id": 1, "n": {2**63 - 1}}}\n{{"id": 2, "n": {-(2**63)}}}', "int", ""),
+        (f'{{"id": 1, "n": 7}}\n{{"id": 2, "n": {2**63}}}', "Annotated[Decimal, Precision(19, 0)]", ""),
+        (f'{{"id": 1, "n": 0.5}}\n{{"id": 2, "n": -{"9" * 25}}}', "Annotated[Decimal, Precision(26, 1)]", ""),
+        (f"id,n\n1,{'9' * 25}\n", "str", ""),
+        (f"id,n\n1,1.25\n2,{10**17}\n", "Annotated[Decimal, Precision(20, 2)]", ""),
         ('{"id": 1, "n": "DE"}\n{"id": 2, "n": "NA"}\n{"id": 3}', "str | None", ""),
     ],
 )

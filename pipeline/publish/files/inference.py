@@ -60,6 +60,7 @@ class _Seen:
         self.texts = Counter[str]()  # by what they look like
         self.first_text = ""
         self.scales, self.digits = set[int](), 0
+        self.whole_digits, self.wide = 0, False  # of the integers, and whether one is over 64 bits
         self.parts: dict[str, _Seen] = {}
 
     def part(self, name: str) -> "_Seen":
@@ -81,10 +82,16 @@ class _Seen:
                 self._add_digits(value)
             elif isinstance(value, Decimal | float):
                 self.infinite |= not math.isfinite(value)
+            elif isinstance(value, int):
+                self._add_integer(value)
             for name, each in value.items() if isinstance(value, dict) else ():
                 self.part(name).add(each)
             for each in value if isinstance(value, list) else ():
                 self.part("").add(dict([each]) if isinstance(each, tuple) else each)
+
+    def _add_integer(self, number: int) -> None:
+        self.whole_digits = max(self.whole_digits, Decimal(number).adjusted() + 1)
+        self.wide |= not -(2**63) <= number < 2**63
 
     def _add_digits(self, number: Decimal) -> None:
         self.scales.add(max(-int(number.as_tuple().exponent), 0))
@@ -100,6 +107,8 @@ class _Seen:
                 self.naive |= kind is datetime and not found["zone"]
                 if kind is float:
                     self._add_digits(Decimal(text))
+                elif kind is int:
+                    self._add_integer(int(text))
                 return
         self.kinds[str] += 1
         self.first_text = self.first_text or text
@@ -118,11 +127,12 @@ class _Seen:
         """`exact`: its decimals were stored as such, and not just written with a point."""
         kinds: set[Any] = set(self.kinds) or {str}
         found: Any
-        if kinds <= {int, float, Decimal} and kinds != {int}:
+        if kinds <= {int, float, Decimal} and (kinds != {int} or self.wide):
             money = self.scales == {_MONEY} and self.digits < 16
-            scale = max(self.scales, default=0)
-            size = Precision(max(18, self.digits + scale), scale) if money or exact else None
-            found = Annotated[Decimal, size] if size and self.scales and not self.infinite else float
+            decimal = money or (exact and self.scales) or (self.wide and float not in kinds)
+            digits, scale = max(self.digits, self.whole_digits), max(self.scales, default=0)
+            size = Precision(max(18, digits + scale), scale) if decimal and not self.infinite else None
+            found = Annotated[Decimal, size] if size else float
         elif kinds == {dict} and self.parts:
             found = self.record(name, exact)
         elif kinds == {list}:
