@@ -120,3 +120,18 @@ def test_no_switch_shows_half_a_snapshot(deployment, switch):
     job.catch_up()
     job.command(*switch.split(), "--yes")
     assert [row["cents"] for row in job.rows("all")] == [3] * 5
+
+
+def test_a_reset_forgets_the_prefix_of_a_backfill_too(deployment, postgres_url):
+    def named():
+        with psycopg.connect(postgres_url) as connection:
+            return {name for (name,) in connection.execute("SELECT topology FROM _pipeline_prefix")}
+
+    job = deployment(snapshots.__file__, sink=postgres_url, partitions=1)
+    with job.publisher() as publisher:
+        snapshots.publish(publisher, 3, cents=1)
+    job.catch_up()
+    job.command("backfill")
+    assert named() == {job.plan.root, f"{job.plan.root}__g2"}
+    job.command("reset", "--yes")
+    assert named() == set()

@@ -21,9 +21,11 @@ class Reset:
     def __init__(self, plan: Plan, settings: Settings) -> None:
         self._plan, self._settings, self._cluster = plan, settings, Cluster(settings)
         self._generations = read_generations(self._cluster, plan)
-        self.projections: list[Projection] = list(plan.projections.values())
+        plans = [plan]
         if candidate := self._generations.candidate:
-            self.projections += plan.of_generation(candidate.number, backfilling=True).projections.values()
+            plans.append(plan.of_generation(candidate.number, backfilling=True))
+        self._tables = [(each, prefix_name(its)) for its in plans for each in its.projections.values()]
+        self.projections: list[Projection] = [projection for projection, _ in self._tables]
         self.belongings = [
             belongings(self._cluster, plan.of_generation(number))
             for number in range(self._generations.latest, 0, -1)
@@ -69,7 +71,7 @@ class Reset:
             except CaptureError as error:
                 left.append(str(error))
             retire(self._registry, self._cluster, capture, forget=True)
-        for projection in self.projections:
+        for projection, prefix in self._tables:
             with closing(sink_of(projection, self._settings)) as sink:
                 if not hasattr(sink, "drop"):
                     left.append(
@@ -82,7 +84,7 @@ class Reset:
                     left.append(str(error))
                     continue
                 if isinstance(sink, ConsistentSink):
-                    sink.forget_prefix([projection.table], prefix_name(self._plan, live=True))
+                    sink.forget_prefix([projection.table], prefix)
         for found in self.belongings:
             remove(self._cluster, found)
         return left
