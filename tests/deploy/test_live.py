@@ -3,12 +3,17 @@
 import json
 import re
 import threading
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from unittest.mock import MagicMock
 
 import psycopg
 
+from pipeline.kafka.members import Members
+from pipeline.ops.deploy import job
+from pipeline.ops.deploy.outlook import Options
 from tests.deploy import head_office
 from tests.deploy.conftest import generations
+from tests.faults import small
 from tests.servers.waiting import wait_for
 
 
@@ -81,3 +86,19 @@ def test_edits_go_live_under_their_old_names_and_a_topology_downstream_follows(
     assert not [
         topic for topic in code.cluster.topics() if topic.startswith(code.settings.prefix + "totals-")
     ]
+
+
+def test_a_worker_that_came_while_the_deploy_did_the_work_is_seen_through_the_rebalance(
+    deployment, monkeypatch
+):
+    code = deployment(small.PADDED)
+    topics = [stage.topic for stage in code.plan.stages.values()]
+
+    def run_worker(*_):
+        code.start().wait_until_ready()
+        with closing(Members(code.settings, code.plan.group, topics, "deploy")) as members:
+            wait_for(lambda: not members.poll() and members.owned)
+
+    monkeypatch.setattr(job, "run_worker", run_worker)
+    (deploy := job.Deploy(code.plan, code.settings, Options())).run(MagicMock())
+    assert deploy.manned

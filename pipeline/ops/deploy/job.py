@@ -64,6 +64,16 @@ def is_manned(cluster: Cluster, plan: Plan) -> bool:
     return held.issuperset(_inputs(plan))
 
 
+def _stays_manned(cluster: Cluster, plan: Plan) -> bool:
+    """For just after a worker has left. While a group rebalances, Kafka shows members with no partitions."""
+    deadline, groups = time.monotonic() + _RETURN_SECONDS, {group for group, _ in _inputs(plan)}
+    while not is_manned(cluster, plan):
+        if time.monotonic() > deadline or not all(map(cluster.members, groups)):
+            return False
+        time.sleep(0.1)
+    return True
+
+
 def _replacing(candidate: Candidate | None, now: Generations) -> Generations:
     """Makes this the candidate. One that another deploy left is to be deleted."""
     if now.candidate and now.rebuild and not (candidate and candidate.number == now.candidate.number):
@@ -158,6 +168,7 @@ class Deploy:
             self.manned = True
         except _Unmanned:
             run_worker(plan, replace(cluster.settings, web_port=0), claim.report)
+            self.manned = _stays_manned(cluster, plan)
 
     def _clean_up(self, plan: Plan, claim: Claim) -> None:
         """What cannot be deleted now is left for the next deploy."""
