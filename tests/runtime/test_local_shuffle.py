@@ -20,8 +20,8 @@ def shop(**options):
 class Run:
     """One partition, whose tasks commit only when they are told to."""
 
-    def __init__(self, **options):
-        self.driver = Driver(shop(**options))
+    def __init__(self, driver=None, **options):
+        self.driver = driver or Driver(shop(**options))
         self.machine, self._id = self.driver._machine, 0
 
     def task(self, stage):
@@ -66,6 +66,45 @@ def test_what_does_not_fit_the_budget_goes_through_the_log_once():
     assert (run.task("totals").handed, run.written()[0]) == (1, 1)
     run.machine.restart()
     assert run.driver.rows("sizes") == [{"total": 1, "kinds": 200}]
+
+
+def fussy():
+    """Its step after the shuffle fails until the list that is returned too has been emptied."""
+    broken = [ValueError("not yet")]
+
+    def check(row):
+        if broken:
+            raise broken[0]
+        return True
+
+    topology = Topology("shop")
+    events = topology.source("events", Event, merge=Append())
+    events.aggregate("totals", by="kind", total=Sum("amount")).filter(check).materialize("totals")
+    return Run(Driver(topology)), broken
+
+
+def test_letters_from_handed_batches_name_where_the_task_stood_and_are_redriven_in_order():
+    run, broken = fussy()
+    run.commit_source("a")
+    run.commit_source("a")
+    letters = run.driver.dead_letters()
+    assert [(each.topic, each.offset) for each in letters] == [("shop-v1.totals.shuffle", 0)] * 3
+    assert run.machine.log.end("shop-v1.totals.shuffle", 0) == 0
+    broken.clear()
+    run.driver.redrive()
+    assert (run.driver.rows("totals"), run.driver.dead_letters()) == ([{"kind": "a", "total": 2}], [])
+
+
+def test_a_handed_batch_that_halts_its_task_goes_to_the_log_and_is_read_after_a_restart():
+    run, broken = fussy()
+    run.commit_source(map(str, range(101)))
+    run.commit_source("0")
+    assert (run.machine.halts["totals", 0].offset, run.task("totals").handed) == (0, 0)
+    assert run.machine.log.end("shop-v1.totals.shuffle", 0) == 2
+    broken.clear()
+    run.machine.restart()
+    assert [row["total"] for row in run.driver.rows("totals")] == [2] + [1] * 100
+    assert run.driver.dead_letters() == []
 
 
 @pytest.mark.parametrize("options", [{"disable_rules": "local_shuffle"}, {"consistent": True}])
