@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from dataclasses import dataclass
 from itertools import accumulate, repeat
 from operator import add
-from typing import Any, Literal, TypeVar
+from typing import Any, ClassVar, Literal, TypeVar
 
 import msgspec
 
@@ -62,6 +62,9 @@ class Destination:
 class Exchange(ABC):
     """Both ends of a shuffle into one input of a node. This one takes whole rows."""
 
+    can_be_local: ClassVar[bool] = True
+    """Whether a record may be handed straight to a task on the same worker, and never be written."""
+
     def __init__(self, type: RecordType) -> None:
         self.type = type
 
@@ -80,7 +83,7 @@ class Exchange(ABC):
         return Batch.unpacked(codec, items, sent.weights[start:end], range(len(items)))
 
     def after(self, sent: ShuffleBatch, count: int) -> ShuffleBatch:
-        """The record without its first `count` rows or partials. A merge's is never handed over."""
+        """The record without its first `count` rows or partials. Only for one that `can_be_local`."""
         rest = {name: getattr(sent, name)[count:] for name in ("rows", "weights", "offsets")}
         return msgspec.structs.replace(sent, **rest, partials=sent.partials and sent.partials[count:])
 

@@ -10,7 +10,6 @@ earlier owner, left it. For other workers' batches it is as recent as the last f
 
 from collections.abc import Callable, Mapping, Sequence
 
-from pipeline.dataflow.operators.merge import MergeNode
 from pipeline.dataflow.task import Commit, Task
 from pipeline.kafka.cluster import Partition
 from pipeline.plan.planner import Plan
@@ -22,9 +21,11 @@ class LocalShuffle:
         # Epochs are cut by offsets, and a rebuild's shuffles are also written by the deploy.
         allowed = LOCAL_SHUFFLE in plan.topology._rules and not (plan.consistent or plan.staging)
         shuffled = [stage for stage in plan.stages.values() if allowed and not stage.is_source]
-        # A generation that starts from a live merge's state copies that first, and its source's later. It
-        # finds the changes in between only in the shuffle.
-        self._topics = {stage.topic for stage in shuffled if not isinstance(stage.nodes[0], MergeNode)}
+        self._topics = {
+            stage.topic
+            for stage in shuffled
+            if all(need.exchange.can_be_local for need in stage.nodes[0].requirements() if need.exchange)
+        }
         self._fetched_end = fetched_end
         self._ends: dict[Partition, int] = {}
         self._waiting: dict[Partition, list[tuple[Commit, int]]] = {}

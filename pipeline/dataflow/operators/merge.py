@@ -105,6 +105,10 @@ class MergeNode(Node):
 
 
 class _InOrder(Exchange):
+    # A generation that starts from a live merge's state copies that first, and its source's later. It finds
+    # the changes in between only in the shuffle.
+    can_be_local = False
+
     def writer(self, context: Context, destination: Destination) -> ShuffleWriter:
         return _Writer(context, destination)
 
