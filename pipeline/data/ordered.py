@@ -64,9 +64,8 @@ class OrderedCodec:
             return fast
         keys = [b""] * size
         for codec, vector, turn in zip(self._each, vectors, turns, strict=True):
-            null, table = b"\xff" if turn & 2 else b"\0", INVERT if turn & 1 else None
-            parts = zip(keys, codec.encode_vectors([vector], size), strict=True)
-            keys = [key + (null if part == b"\0" else part.translate(table)) for key, part in parts]
+            parts = turned(codec.encode_vectors([vector], size), bool(turn & 1), bool(turn & 2))
+            keys = [key + part for key, part in zip(keys, parts, strict=True)]
         return keys
 
     @cached_property
@@ -91,6 +90,12 @@ class OrderedCodec:
         except (ValueError, ArithmeticError, Misfit) as error:
             raise DecodeError(f"A stored key is not ({', '.join(map(str, self.types))}): {error}.") from None
         return self._parts.join(values)
+
+
+def turned(keys: Iterable[bytes], descending: bool, nulls_last: bool = False) -> list[bytes]:
+    """Keys of one field each, spelled to sort in another order."""
+    null, table = b"\xff" if nulls_last else b"\0", INVERT if descending else None
+    return [null if key == b"\0" else key.translate(table) for key in keys]
 
 
 def _write(type: FieldType, rules: Scalar, value: Any) -> bytes:

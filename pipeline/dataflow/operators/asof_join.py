@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 import msgspec
 
 from pipeline.data.batch import Batch, digest
-from pipeline.data.ordered import INVERT
+from pipeline.data.ordered import turned
 from pipeline.dataflow.budget import ROW_BYTES, SLICE
 from pipeline.dataflow.context import Context
 from pipeline.dataflow.deployment import Names
@@ -141,11 +141,7 @@ class AsofJoin(SortedSides[_Walk]):
 
     def places(self, side: int, rows: list[Any]) -> list[bytes]:
         places = super().places(side, rows)
-        return (
-            [each if each == NULL else each.translate(INVERT) for each in places]
-            if self._inverted
-            else places
-        )
+        return turned(places, descending=True) if self._inverted else places
 
     def slots(
         self, side: int, key: bytes, places: list[bytes], rows: list[Any], packed: list[bytes]
