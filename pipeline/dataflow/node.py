@@ -185,6 +185,19 @@ class Node(ABC):
         """
         return ()
 
+    def remade(self, inputs: Sequence["Node"]) -> "Node":
+        """As its recipe would make it from other inputs, under the same name."""
+        assert self.recipe is not None
+        supply = iter(inputs)
+
+        def reading(argument: Any) -> Any:
+            if isinstance(argument, Node):
+                return next(supply)
+            return tuple(map(reading, argument)) if type(argument) is tuple else argument
+
+        made = self.recipe(**{name: reading(each) for name, each in self.recipe.keywords.items()})
+        return replace(made, name=self.name, unnamed=self.unnamed)
+
     def as_deployed(self, signature: Mapping[str, str]) -> "Node":
         """Itself, or a node with the same results that keeps a choice which the stored signature shows."""
         return self

@@ -21,12 +21,6 @@ def _sorted_like(stored: str, argument: Any) -> Any:
     return {name: argument[name] for name in names} if isinstance(argument, Mapping) else names
 
 
-def _reading(argument: Any, made: Mapping[Node, Node]) -> Any:
-    if isinstance(argument, Node):
-        return made[argument]
-    return tuple(_reading(each, made) for each in argument) if type(argument) is tuple else argument
-
-
 def _put_back(node: Node, signature: Mapping[str, str], names: Names) -> Node:
     """A node that differs in more than order is left as it is, to be refused."""
     for argument, fact in node.unordered.items():
@@ -42,7 +36,7 @@ def in_stored_order(nodes: Sequence[Node], stored: Mapping[str, Step], names: Na
     for node in nodes:
         now = node
         if node.recipe and any(made[input] is not input for input in node.inputs):
-            now = node.recipe(**{name: _reading(each, made) for name, each in node.recipe.keywords.items()})
+            now = node.remade([made[input] for input in node.inputs])
         now = _put_back(now, stored.get(node.name, Step()).signature, names)
         made[node] = node if now is node else replace(now, name=node.name, unnamed=node.unnamed)
     return list(made.values())

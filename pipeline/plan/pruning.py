@@ -44,20 +44,6 @@ def _kept(nodes: Sequence[Node], stored: Mapping[str, Step], enabled: bool) -> d
     return kept
 
 
-def remade(node: Node, inputs: Sequence[Node]) -> Node:
-    """The node as it would be with other inputs, under the same name."""
-    assert node.recipe is not None
-    supply = iter(inputs)
-
-    def reading(argument: Any) -> Any:
-        if isinstance(argument, Node):
-            return next(supply)
-        return tuple(map(reading, argument)) if type(argument) is tuple else argument
-
-    made = node.recipe(**{name: reading(each) for name, each in node.recipe.keywords.items()})
-    return replace(made, name=node.name, unnamed=node.unnamed)
-
-
 def pruned(nodes: Sequence[Node], stored: Mapping[str, Step], enabled: bool) -> list[Node]:
     """`nodes` come each after its inputs. `stored` has the steps whose state goes on."""
     kept = _kept(nodes, stored, enabled)
@@ -72,6 +58,6 @@ def pruned(nodes: Sequence[Node], stored: Mapping[str, Step], enabled: bool) -> 
         if all(new is old for new, old in zip(inputs, node.inputs, strict=True)):
             made[node] = node
         else:
-            made[node] = remade(node, inputs) if node.recipe else replace(node, inputs=tuple(inputs))
+            made[node] = node.remade(inputs) if node.recipe else replace(node, inputs=tuple(inputs))
         result.append(made[node])
     return result
