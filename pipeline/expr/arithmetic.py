@@ -7,7 +7,7 @@ from datetime import UTC, date, datetime, time, timedelta
 from typing import Any, NoReturn
 
 from pipeline.data.fields import FieldType
-from pipeline.expr.casts import EXACT, cast, coerce, fitting, is_literal, single
+from pipeline.expr.casts import EXACT, cast, coerce, fitting, is_literal, is_rounded, single
 from pipeline.expr.intervals import Interval, quotient, shifted, utc
 from pipeline.expr.python import call
 from pipeline.expr.tree import Constant, Expr, Function
@@ -160,7 +160,14 @@ def _beside(expr: Expr, other: Expr) -> Expr:
         if other.type.kind in ("timestamp", "datetime", "time", "interval"):
             return cast(expr, INTERVAL)
         return cast(expr, other.type if other.type.kind in NUMBERS else INT)
-    return coerce(expr, other.type) if is_literal(expr) and other.type.kind in (*NUMBERS, *MOMENTS) else expr
+    if not (is_literal(expr) and other.type.kind in (*NUMBERS, *MOMENTS)):
+        return expr
+    made = coerce(expr, other.type)
+    if other.type.kind in ("int", "decimal") and is_rounded(expr, made):
+        raise Mistake(
+            f"{expr.text} is text, and as a {sql_name(other.type)} it would be rounded. Give a number."
+        )
+    return made
 
 
 def arithmetic(name: str, one: Expr, other: Expr) -> Expr:

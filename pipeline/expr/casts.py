@@ -15,7 +15,7 @@ from uuid import UUID
 from pipeline.data.fields import MAX_PRECISION, FieldType
 from pipeline.expr import types
 from pipeline.expr.intervals import parse_interval, utc
-from pipeline.expr.python import FAILURES, call
+from pipeline.expr.python import FAILURES, attempt, call
 from pipeline.expr.tree import Call, Constant, Expr, Function
 from pipeline.expr.types import Mistake, common, same, sql_name, whole_digits
 
@@ -180,7 +180,7 @@ _CONVERSIONS: list[tuple[str, str, Callable[[Any], Any]]] = [
 _BY_KINDS = {(a, b): run for olds, news, run in _CONVERSIONS for a in olds.split() for b in news.split()}
 
 
-def _conversion(old: FieldType, new: FieldType, within: range = WHOLE) -> Callable[[Any], Any]:
+def _conversion(old: FieldType, new: FieldType, within: range, tried: bool) -> Callable[[Any], Any]:
     if old.kind == "null" or (same(old, new) and within is WHOLE):
         return _unchanged
     if new.kind == "decimal":
@@ -196,7 +196,8 @@ def _conversion(old: FieldType, new: FieldType, within: range = WHOLE) -> Callab
     if (old.kind, new.kind) == ("str", "enum"):
         return new.enum or _unchanged
     if old.kind == new.kind == "list" and old.item and new.item:
-        each = _conversion(old.item, new.item, within)
+        convert = _conversion(old.item, new.item, within, tried)
+        each = partial(attempt, convert) if tried else convert
         return lambda items: [None if item is None else each(item) for item in items]
     if (run := _BY_KINDS.get((old.kind, new.kind))) is None:
         raise Mistake(f"{sql_name(old)} cannot be cast to {sql_name(new)}.")
@@ -211,19 +212,29 @@ def _conversion(old: FieldType, new: FieldType, within: range = WHOLE) -> Callab
     return checked
 
 
-def cast(expr: Expr, type: FieldType, within: range = WHOLE) -> Expr:
-    """`within` is for a narrower integer, which is checked and then held in 64 bits like any other."""
+def cast(expr: Expr, type: FieldType, within: range = WHOLE, *, tried: bool = False) -> Expr:
+    """`within` is for a narrower integer, which is checked and then held in 64 bits like any other.
+
+    If it is `tried`, a list's item that cannot be cast becomes null.
+    """
     if type.kind == "null" or (same(expr.type, type) and within is WHOLE):
         return expr
     if expr.type.kind == "enum" and type.kind != "str":
         expr = cast(expr, types.TEXT)
     name = sql_name(type) + ("" if within is WHOLE else f" below {within.stop}")
-    return call(Function(f"CAST<{name}>", _conversion(expr.type, type, within)), [expr], type)
+    return call(Function(f"CAST<{name}>", _conversion(expr.type, type, within, tried)), [expr], type)
 
 
 def is_literal(expr: Expr) -> bool:
     """Text in quotes takes the type that its place calls for."""
     return isinstance(expr, Constant) and expr.type.kind == "str"
+
+
+def is_rounded(literal: Expr, number: Expr) -> bool:
+    """Whether text in quotes has lost digits in becoming this exact number."""
+    assert isinstance(literal, Constant)
+    assert isinstance(number, Constant)
+    return attempt(_number, literal.value) not in (None, number.value)
 
 
 def coerce(expr: Expr, type: FieldType) -> Expr:

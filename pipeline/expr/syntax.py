@@ -55,11 +55,19 @@ class _Parser(DuckDBParser):
         TokenType.TILDE: lambda self: self.expression(exp.BitwiseNot(this=self._parse_term())),
     }
     TYPE_LITERAL_PARSERS: ClassVar = dict.fromkeys(exp.DType, _typed)
+    ARRAY_CONSTRUCTORS: ClassVar = {}
+    ODBC_DATETIME_LITERALS: ClassVar = {}
     patience = 0
 
     def expression(self, instance: Any, token: Token | None = None, comments: list[str] | None = None) -> Any:
         instance.meta.setdefault("near", self._prev.start)
         return super().expression(instance, token, comments)
+
+    def _parse_bracket(self, this: Syntax | None = None) -> Syntax | None:
+        """Only the bare word ARRAY starts a list. After `t.array` or `list(x)`, a bracket is an index."""
+        bare = self._prev.token_type is TokenType.ARRAY and isinstance(this, exp.Column) and not this.table
+        starts = bare and self._match(TokenType.L_BRACKET, advance=False)
+        return super()._parse_bracket(None if starts else this)
 
     def _parse_in(self, this: Syntax | None, alias: bool = False) -> Any:
         """`IN [1, NULL]` looks in a list, and so is not `IN (1, NULL)`."""

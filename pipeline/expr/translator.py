@@ -11,7 +11,7 @@ from pipeline.data.fields import FieldType
 from pipeline.errors import suggest
 from pipeline.expr import logic, types
 from pipeline.expr.arithmetic import arithmetic, negate
-from pipeline.expr.casts import WHOLE, cast, coerce, is_literal
+from pipeline.expr.casts import WHOLE, cast, coerce, is_literal, unify
 from pipeline.expr.functions import FUNCTIONS, calendar, nested
 from pipeline.expr.functions.registry import Overload, apply
 from pipeline.expr.intervals import UNITS, unit_name
@@ -226,7 +226,8 @@ class Translator(ABC):
 
     def _on_between(self, node: exp.Between) -> Expr:
         self.source.only(node, "this", "low", "high")
-        value, low, high = (self(node.args[part]) for part in ("this", "low", "high"))
+        parts = [self(node.args[part]) for part in ("this", "low", "high")]
+        value, low, high = unify(parts) if any(map(is_literal, parts)) else parts
         return logic.and_(logic.compare(">=", value, low), logic.compare("<=", value, high))
 
     def _on_in(self, node: exp.In) -> Expr:
@@ -281,7 +282,7 @@ class Translator(ABC):
         self.source.only(node, "this", "to", "safe", "requires_string")
         value, (type, within) = self(node.this), self._type(node.to)
         if isinstance(node, exp.TryCast):
-            return logic.lenient(cast(value, type, within), value)
+            return logic.lenient(cast(value, type, within, tried=True), value)
         return cast(coerce(value, type) if is_literal(value) else value, type, within)
 
     _on_trycast = _on_cast

@@ -15,6 +15,10 @@ FOUND = [
     "SELECT 1 AS one FROM bag GROUP BY ALL",
     "SELECT TIMESTAMP '2025-01-02 03:00'::DATE AS x, DATE '2025-01-02'::TEXT AS y, DOUBLE '1.5'::INT AS z",
     "SELECT id IN [1, NULL] AS x, id NOT IN [1, NULL] AS y, a IN [] AS z FROM keyed",
+    "SELECT TRY_CAST([s, '1'] AS INT[]) AS x, id BETWEEN '1.4' AND 2.5 AS y, id / '2.0' AS z FROM keyed",
+    "SELECT {'t': ts::TIMESTAMP}.t AT TIME ZONE 'Asia/Tokyo' AS x, {'r': 0.1::REAL}.r::TEXT AS y FROM keyed",
+    """SELECT "array"[1] AS x, t.array[2] AS y, {ts: ARRAY[3][1]} AS z FROM (SELECT [7, 8] AS "array") t""",
+    "SELECT list(id ORDER BY id)[1] AS x, (ARRAY(SELECT c FROM bag ORDER BY c DESC))[1] AS y FROM keyed",
     # A grouping set makes null what was not.
     "SELECT id IN (SELECT c FROM bag) AS x, id > ALL (SELECT c FROM bag) AS y FROM keyed GROUP BY ROLLUP(id)",
     "SELECT id FROM keyed GROUP BY CUBE(id) HAVING id NOT IN (SELECT c FROM bag)",

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import cache, partial, reduce
 from hashlib import blake2b
 from typing import Any
@@ -34,6 +35,9 @@ from pipeline.expr.types import (
     sql_name,
     stored,
 )
+
+_STRUCT_FIELDS: dict[type, Mapping[str, FieldType]] = {}
+"""As they were computed. A class stores a TIMESTAMP as a TIMESTAMPTZ, and a REAL as a DOUBLE."""
 
 
 def item_type(items: Expr) -> FieldType:
@@ -80,7 +84,8 @@ def _entry(entries: Expr, key: Expr) -> Expr:
 @generic("struct_extract array_extract", "record union", TEXT)
 def _field(row: Expr, name: Expr) -> Expr:
     """A field of a union is null in the members that lack it."""
-    members, wanted = [record_type(cls).fields for cls in row.type.records], fixed(name, "A field's name")
+    members = [_STRUCT_FIELDS.get(cls) or record_type(cls).fields for cls in row.type.records]
+    wanted = fixed(name, "A field's name")
     known = [field for fields in members for field in fields]
     if (
         field := next((f for f in (wanted, *known) if f in known and f.lower() == wanted.lower()), None)
@@ -99,12 +104,20 @@ def _field(row: Expr, name: Expr) -> Expr:
 @cache
 def _struct_class(fields: tuple[tuple[str, FieldType], ...]) -> type:
     name = blake2b(repr([(field, str(type)) for field, type in fields]).encode(), digest_size=6).hexdigest()
-    return derive(f"struct.s{name}", dict(fields)).cls
+    cls: type = derive(f"struct.s{name}", {field: stored(each) for field, each in fields}).cls
+    _STRUCT_FIELDS[cls] = dict(fields)
+    return cls
+
+
+def _as_field(type: FieldType) -> FieldType:
+    if type.item:
+        return replace(type, item=_as_field(type.item))
+    return type if type.kind in ("timestamp", "real") else stored(type)
 
 
 def struct(fields: Mapping[str, Expr]) -> Expr:
     try:
-        cls = _struct_class(tuple((name, nullable(stored(each.type))) for name, each in fields.items()))
+        cls = _struct_class(tuple((name, nullable(_as_field(each.type))) for name, each in fields.items()))
     except DefinitionError as error:
         raise Mistake(str(error)) from None
     names = list(fields)

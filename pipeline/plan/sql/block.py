@@ -171,7 +171,7 @@ class Block(Translator):
                 and not order
             ):
                 ahead.append(arg.this)
-            elif not (isinstance(arg, exp.Star) and name == "count"):
+            elif not (isinstance(arg, exp.Star) and name == "count" and not distinct):
                 args.append(self(arg))
         sorts = tuple(map(self.sort, order))
         if name.startswith("percentile_"):
