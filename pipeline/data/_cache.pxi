@@ -39,34 +39,37 @@ cdef inline bytes only_bytes(object value):
     return <bytes>value
 
 
-cdef inline uint64_t owned_hash(uint64_t owner, bytes key) except? 0:
-    cdef uint64_t mixed = (<uint64_t>hash(key) + owner) * 0x9E3779B97F4A7C15ULL
+cdef inline uint64_t mixed_hash(uint64_t owner, uint64_t code) noexcept:
+    cdef uint64_t mixed = (code + owner) * 0x9E3779B97F4A7C15ULL
     mixed = (mixed ^ mixed >> 32) * 0xD6E8FEB86659FD93ULL
     return mixed ^ mixed >> 32
+
+
+cdef inline uint64_t owned_hash(uint64_t owner, bytes key) except? 0:
+    return mixed_hash(owner, hash(key))
 
 
 cdef inline CacheEntry* entry_in(Generation* held, CacheSlot* slot) noexcept:
     return <CacheEntry*>(held.data + (<size_t>slot.place - 1) * 8)
 
 
-cdef inline CacheSlot* slot_of(Generation* held, uint64_t owner, bytes key, uint32_t code) noexcept:
+cdef inline CacheSlot* slot_of(Generation* held, uint64_t owner, const void* key, size_t size, uint32_t code) noexcept:
     """The key's slot, or the free one that it would take. There must be slots."""
     cdef size_t mask = held.slot_count - 1, at = code & mask
     cdef CacheEntry* entry
     while held.slots[at].place:
         if held.slots[at].hash == code:
             entry = entry_in(held, held.slots + at)
-            if entry.owner == owner and entry.key_size == PyBytes_GET_SIZE(key):
-                if not memcmp(entry + 1, PyBytes_AS_STRING(key), entry.key_size):
-                    break
+            if entry.owner == owner and entry.key_size == size and not memcmp(entry + 1, key, size):
+                break
         at = (at + 1) & mask
     return held.slots + at
 
 
-cdef inline CacheEntry* entry_of(Generation* held, uint64_t owner, bytes key, uint32_t code) noexcept:
+cdef inline CacheEntry* entry_of(Generation* held, uint64_t owner, const void* key, size_t size, uint32_t code) noexcept:
     if not held.count:
         return NULL
-    cdef CacheSlot* slot = slot_of(held, owner, key, code)
+    cdef CacheSlot* slot = slot_of(held, owner, key, size, code)
     return entry_in(held, slot) if slot.place else NULL
 
 
@@ -93,6 +96,25 @@ cdef int make_room(Generation* held, size_t size) except -1:
         free(held.slots)
         held.slots, held.slot_count = <CacheSlot*>grown, count
     return 0
+
+
+cdef inline size_t entry_size(size_t content) noexcept:
+    return (sizeof(CacheEntry) + content + 7) // 8 * 8
+
+
+cdef CacheEntry* new_entry(
+    Generation* held, uint64_t owner, const void* key, size_t key_size, uint32_t code, size_t size
+) except NULL:
+    """It takes the place of any that the key has. `size` is from `entry_size`."""
+    make_room(held, size)
+    cdef CacheSlot* slot = slot_of(held, owner, key, key_size, code)
+    held.count += not slot.place
+    slot.hash, slot.place = code, held.size // 8 + 1
+    held.size += size
+    cdef CacheEntry* entry = entry_in(held, slot)
+    entry.owner, entry.key_size, entry.room = owner, key_size, size - sizeof(CacheEntry) - key_size
+    memcpy(entry + 1, key, key_size)
+    return entry
 
 
 cdef inline uint64_t filter_bits(uint64_t code) noexcept:
@@ -158,15 +180,14 @@ cdef class Cache:
     cdef int put(self, uint64_t owner, bytes key, bytes value, uint32_t code, bint written) except -1:
         cdef size_t key_size = PyBytes_GET_SIZE(key), room = 0 if value is None else PyBytes_GET_SIZE(value)
         cdef Generation* held = &self.newer
-        cdef CacheEntry* entry = entry_of(held, owner, key, code)
-        cdef CacheSlot* slot
+        cdef CacheEntry* entry = entry_of(held, owner, <const char*>key, key_size, code)
         cdef size_t size, slots
         cdef int64_t value_size = ABSENT_VALUE if value is None else room
         if written and room > LARGEST_WRITTEN and (entry == NULL or entry.room < room):
             room, value_size = 0, UNKEPT_VALUE
         if entry == NULL or entry.room < room:
             # A value that has grown is likely to grow again.
-            size = (sizeof(CacheEntry) + key_size + room + (0 if entry == NULL else room // 4) + 7) // 8 * 8
+            size = entry_size(key_size + room + (0 if entry == NULL else room // 4))
             slots = held.slot_count * (2 if 2 * held.count >= held.slot_count else 1)
             if size > min(self.half, <size_t>INT32_MAX):  # nor may its last value stay
                 self.turn()
@@ -174,14 +195,7 @@ cdef class Cache:
                 return 0
             if held.size + size + slots * sizeof(CacheSlot) > self.half:
                 self.turn()
-            make_room(held, size)
-            slot = slot_of(held, owner, key, code)
-            held.count += not slot.place
-            slot.hash, slot.place = code, held.size // 8 + 1
-            held.size += size
-            entry = entry_in(held, slot)
-            entry.owner, entry.key_size, entry.room = owner, key_size, size - sizeof(CacheEntry) - key_size
-            memcpy(entry + 1, PyBytes_AS_STRING(key), key_size)
+            entry = new_entry(held, owner, <const char*>key, key_size, code, size)
         entry.value_size = value_size
         if room:
             memcpy(<char*>(entry + 1) + key_size, PyBytes_AS_STRING(value), room)
@@ -234,9 +248,9 @@ cdef class Cache:
                 if self.word(code)[0] & filter_bits(code) != filter_bits(code):
                     found.append(None)
                     continue
-            entry = entry_of(&self.newer, owner, <bytes>key, <uint32_t>code)
+            entry = entry_of(&self.newer, owner, bytes_at(<PyObject*>key), len(<bytes>key), <uint32_t>code)
             if entry == NULL:
-                entry = entry_of(&self.older, owner, <bytes>key, <uint32_t>code)
+                entry = entry_of(&self.older, owner, bytes_at(<PyObject*>key), len(<bytes>key), <uint32_t>code)
             if entry == NULL or entry.value_size == UNKEPT_VALUE:
                 unknown.append(len(found))
             if entry == NULL or entry.value_size < 0:

@@ -31,13 +31,6 @@ cdef inline uint8_t tag_of(bytes entry) noexcept:
     return <uint8_t>PyBytes_AS_STRING(entry)[0]
 
 
-cdef inline bytes tagged(Output out, uint8_t tag, bytes value):
-    out.clear()
-    out.put_byte(tag)
-    out.put_raw(value)
-    return out.value()
-
-
 cdef inline bint is_null_key(object value) noexcept:
     return type(value) is bytes and PyBytes_GET_SIZE(<bytes>value) == 1
 
@@ -82,46 +75,6 @@ def add_at(list totals not None, list slots not None, terms, list weights, where
             totals[slot] = totals[slot] + (term if weights is None else term * weights[index])
 
 
-cdef struct Tally:
-    PyObject* key  # NULL if it is free
-    Py_ssize_t slot
-    int64_t weight
-
-
-@cython.boundscheck(True)
-cdef Py_ssize_t add_tally(list changes, Output out, uint8_t tag, Tally* tally) except? -2:
-    if tally.key == NULL:
-        return 0
-    cdef dict counts = changes[tally.slot]
-    cdef Py_ssize_t before = len(counts)
-    add_weight(counts, tagged(out, tag, <bytes>tally.key), tally.weight)
-    return len(counts) - before
-
-
-@cython.boundscheck(True)
-def count_at(list changes not None, list slots not None, uint8_t tag, keys, list weights, where):
-    cdef Py_ssize_t index, slot, grown = 0
-    cdef tuple kept = tuple(keys)
-    cdef Output out = new_output()
-    cdef Tally recent[256]  # so that a value which repeats goes into its dict once
-    cdef Tally* tally
-    cdef bytes key
-    memset(recent, 0, sizeof(recent))
-    where = sized_vector(where, len(slots))
-    for index in range(len(slots)):
-        if is_chosen(where, index) and not is_null_key(kept[index]):
-            key, slot = as_entry(kept[index]), slots[index]
-            # Python's hash differs between processes, and so would the order of the entries that are sent.
-            tally = &recent[(murmur2(key, 0) + <size_t>slot) & 255]
-            if tally.key == NULL or tally.slot != slot or compare_bytes(tally.key, <PyObject*>key):
-                grown += add_tally(changes, out, tag, tally)
-                tally[0] = Tally(<PyObject*>key, slot, 0)
-            tally.weight = add_checked(tally.weight, 1 if weights is None else weights[index])
-    for index in range(256):
-        grown += add_tally(changes, out, tag, &recent[index])
-    return grown
-
-
 @cython.boundscheck(True)
 def keep_best(list best not None, list slots not None, list keys not None, list weights, where, bint greatest):
     cdef Py_ssize_t index, slot
@@ -138,24 +91,6 @@ def keep_best(list best not None, list slots not None, list keys not None, list 
                     best[slot] = key
             elif held is None or (key > held if greatest else key < held):
                 best[slot] = key
-
-
-@cython.boundscheck(True)
-def merge_at(list changes not None, list slots not None, list others not None):
-    cdef Py_ssize_t index, slot, grown = 0
-    cdef dict counts, other
-    for index in range(len(slots)):
-        slot, other = slots[index], others[index]
-        if slot == len(changes):
-            changes.append(other.copy())
-            grown += len(other)
-        else:
-            counts = changes[slot]
-            grown -= len(counts)
-            for entry, weight in other.items():
-                add_weight(counts, entry, weight)
-            grown += len(counts)
-    return grown
 
 
 @cython.boundscheck(True)
@@ -186,17 +121,21 @@ cdef inline int widen_ends(object summary, const char* value, Py_ssize_t size) e
 @cython.boundscheck(True)
 def keep_winners(list groups not None, list changes not None, frozenset winners not None):
     cdef list rests = []
-    cdef Py_ssize_t index
-    cdef bytes entry
-    for index in range(len(changes)):
-        summaries, rest = groups[index].summaries, (<dict?>changes[index]).copy()
-        for each, weight in (<dict>changes[index]).items():
-            entry = as_entry(each)
-            if tag_of(entry) in winners and rest.pop(entry) > 0:
-                summary = summaries[tag_of(entry)]
-                widen_ends(summary, PyBytes_AS_STRING(entry) + 1, PyBytes_GET_SIZE(entry) - 1)
+    cdef Output rest = new_output()
+    cdef Input source
+    cdef RunItem entry
+    for group, change in zip(groups, changes):
+        summaries = group.summaries
+        start_input(&source, change, 0)
+        rest.clear()
+        while next_entry(&source, &entry):
+            if entry.at[0] not in winners:
+                put_entry(rest, &entry, entry.weight)
+            elif entry.weight > 0:
+                summary = summaries[entry.at[0]]
+                widen_ends(summary, <const char*>entry.at + 1, entry.size - 1)
                 summary.distinct = summary.distinct or 1
-        rests.append(rest)
+        rests.append(rest.value())
     return rests
 
 
@@ -226,23 +165,6 @@ def summarize(tuple summaries not None, dict change not None, olds, list gone no
     return lacking
 
 
-cdef inline int open_block(Input* source, bytes block) except -1:
-    start_input(source, block, 0)
-    if not take_prefix(source, BLOCK):
-        raise DecodeError("a block of values is of a later version")
-    return 0
-
-
-def counts_in(bytes block not None):
-    cdef Input source
-    cdef dict counts = {}
-    open_block(&source, block)
-    while source.at < source.end:
-        entry = get_bytes(&source, get_long(&source))
-        counts[entry] = get_long(&source)
-    return counts
-
-
 @cython.boundscheck(True)
 cdef inline int count_distinct(tuple summaries, int tag, int64_t more) except -1:
     if more:
@@ -251,70 +173,66 @@ cdef inline int count_distinct(tuple summaries, int tag, int64_t more) except -1
 
 
 def merge_block(
-    bytes block not None, dict change not None, tuple summaries not None, dict unordered not None, list gone not None
+    bytes block not None, bytes change not None, tuple summaries not None, dict unordered not None, list gone not None
 ):
     cdef Input source, ahead
-    cdef Output out = new_output()
-    cdef const uint8_t* held
+    cdef Output out = new_output(), space = new_output()
+    cdef RunItem held
+    cdef RunItem* entry
     cdef const uint8_t* kept
-    cdef int64_t size, count, old, new, distinct = 0
+    cdef int64_t old, new, distinct = 0
     cdef int order, tag = -1
     cdef bint counted = False
-    cdef bytes entry
-    open_block(&source, block)
+    start_input(&source, change, 0)
+    while next_entry(&source, &held):
+        space.put(&held, sizeof(RunItem))
+    qsort(space.data, space.size // sizeof(RunItem), sizeof(RunItem), compare_stably)
+    start_input(&source, block, 0)
+    if not take_prefix(&source, BLOCK):
+        raise DecodeError("a block of values is of a later version")
     out.put_raw(BLOCK)
-    lacking = 0
-    for each in sorted(change):
-        entry, old, kept, order = as_entry(each), 0, source.at, -1
-        while order < 0 and source.at < source.end:
-            ahead = source
-            size = get_long(&ahead)
-            held = take(&ahead, size)
-            count, order = get_long(&ahead), compare_raw(held, size, entry)
+    lacking, entry = 0, <RunItem*>space.data
+    while <uint8_t*>entry < space.data + space.size:
+        old, kept, order, ahead = 0, source.at, -1, source
+        while order < 0 and next_entry(&ahead, &held):
+            order = compare_items(&held, entry)
             if order < 0:
                 source = ahead
         out.put(kept, source.at - kept)
         if order == 0:
-            old, source = count, ahead
-        new = add_checked(old, change[entry])
-        if new:
-            out.put_sized(PyBytes_AS_STRING(entry), PyBytes_GET_SIZE(entry))
-            out.put_long(new)
-        if tag_of(entry) != tag:
+            old, source = held.weight, ahead
+        new = add_checked(old, entry.weight)
+        put_entry(out, entry, new)
+        if entry.at[0] != tag:
             count_distinct(summaries, tag, distinct)
-            tag, distinct, counted = tag_of(entry), 0, tag_of(entry) in unordered
+            tag, distinct, counted = entry.at[0], 0, entry.at[0] in unordered
         if counted and old >= 0 and new >= 0:
             distinct += (new > 0) - (old > 0)
         elif old <= 0 or new <= 0:
-            lacking += note_count(summaries, entry, old, new, unordered, gone)
+            lacking += note_count(summaries, entry.at[: entry.size], old, new, unordered, gone)
+        entry += 1
     count_distinct(summaries, tag, distinct)
     out.put(source.at, source.end - source.at)
     return out.value(), lacking
 
 
-def into_buckets(bytes prefix not None, dict change not None, dict homes not None):
-    cdef dict buckets = {}, rest = {}
-    cdef Output out = new_output()
-    cdef const char* data
-    cdef Py_ssize_t size
-    cdef bytes entry
-    for each, weight in change.items():
-        entry = as_entry(each)
-        home, data, size = homes.get(tag_of(entry)), PyBytes_AS_STRING(entry), PyBytes_GET_SIZE(entry)
-        if home is None or size < 2:
-            rest[entry] = weight
+def into_buckets(bytes prefix not None, bytes change not None, dict homes not None):
+    cdef dict slots = {}
+    cdef Counts counts = Counts()
+    cdef Output key = new_output(), rest = new_output()
+    cdef Input source
+    cdef RunItem entry
+    start_input(&source, change, 0)
+    while next_entry(&source, &entry):
+        home = homes.get(entry.at[0])
+        if home is None or entry.size < 2:
+            put_entry(rest, &entry, entry.weight)
             continue
-        out.clear()
-        out.put_raw(prefix)
-        out.put_byte(home)
-        out.put(data + 1, size - 2)
-        out.put_byte(data[size - 1] & 0xF0)
-        key = out.value()
-        bucket = buckets.get(key)
-        if bucket is None:
-            bucket = buckets[key] = {}
-        out.clear()
-        out.put_byte(data[0])
-        out.put_byte(data[size - 1])
-        (<dict>bucket)[out.value()] = weight
-    return buckets, rest
+        key.clear()
+        key.put_raw(prefix)
+        key.put_byte(home)
+        key.put(entry.at + 1, entry.size - 2)
+        key.put_byte(entry.at[entry.size - 1] & 0xF0)
+        slot = slots.setdefault(key.value(), len(slots))
+        counts.add(slot, entry.at[0], entry.at + entry.size - 1, 1, entry.weight)
+    return dict(zip(slots, counts.changes(len(slots)))), rest.value()

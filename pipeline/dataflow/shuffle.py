@@ -20,7 +20,7 @@ from pipeline.data.columns import consolidate_by
 from pipeline.data.keys import murmur2_partitions
 from pipeline.data.rows import RowCodec
 from pipeline.data.types import RecordType
-from pipeline.dataflow.aggregates.partials import Partials
+from pipeline.dataflow.aggregates.partials import EncodedPartials, Partials
 from pipeline.dataflow.budget import Budget
 from pipeline.dataflow.context import Context, Progress, least
 from pipeline.dataflow.operator import Operator
@@ -45,7 +45,7 @@ class ShuffleBatch(msgspec.Struct, array_like=True):
     rows: list[bytes] = []
     weights: list[int] = []
     offsets: list[int] = []
-    partials: Partials | None = None
+    partials: EncodedPartials | None = None
     mark: Progress | None = None
 
 

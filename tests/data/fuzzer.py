@@ -23,8 +23,8 @@ from pipeline.data.messages import Record, log_times, value_sizes, values_of
 from pipeline.data.scalars import DecodeError
 from pipeline.data.types import record_type
 from pipeline.data.wire import ChangeDecoder, ChangeEncoder, MemorySchemas, Op
-from pipeline.dataflow.aggregates import loops
-from pipeline.dataflow.aggregates.layout import Summary
+from pipeline.dataflow.aggregates import counts, loops
+from pipeline.dataflow.aggregates.layout import Group, Summary
 from pipeline.dataflow.joins import runs
 from pipeline.errors import RowError
 from tests.data.samples import EVERYTHING, NOON_MICROS, ORDER, Everything, Order, block_bytes
@@ -149,7 +149,7 @@ def keys(data):
 
 
 with mock.patch.object(native, "or_compiled", lambda function: function):
-    TWINS = runpy.run_path(runs.__file__) | runpy.run_path(loops.__file__)
+    TWINS = runpy.run_path(runs.__file__) | runpy.run_path(counts.__file__)
 
 
 def unless_refused(call, *args):
@@ -161,14 +161,20 @@ def unless_refused(call, *args):
 def state(data):
     """The packs of joins, and the blocks of aggregates."""
     one, _, other = data.partition(b"|")
-    for name, *args in ("read_run", one), ("merged", one), ("counts_in", one):
+    for name, *args in ("read_run", one), ("merged", one), ("counts_in", one[1:]), ("halved", one[1:]):
         assert unless_refused(getattr(native.compiled, name), *args) == unless_refused(TWINS[name], *args)
     found = unless_refused(runs.merge_pack, one, other, 1_000, 50, 500)
     if isinstance(found, tuple):
         assert found == TWINS["merge_pack"](one or None, other, 1_000, 50, 500)
     for reach in None, (-5, 5):
         unless_refused(runs.pair_runs, one, other, reach, (0, 0), ([], [], []), 100, 1_000)
-    unless_refused(loops.merge_block, one, {b"\0\1" + other: 1}, (Summary(), Summary()), {}, [])
+    summaries = Summary(), Summary()
+    for change in counts.change_of({b"\0\1" + other: 1}), one[1:]:
+        unless_refused(loops.merge_block, one, change, summaries, {}, [])
+        unless_refused(loops.keep_winners, [Group(0, (), summaries, b"")], [change], frozenset({1}))
+        unless_refused(loops.into_buckets, b"", change, {0: 0})
+        unless_refused((held := counts.Counts()).add_changes, [1, 1], [change, change])
+        assert held.changes(2)[0] == b""
 
 
 def blocks(data):
@@ -207,7 +213,7 @@ def seeds():
         yield bytes([3, at]) + codec.encode(values if len(values) > 1 else values[0])
     run = runs.write_run(0, [b"\1" + bytes(7) + b"\1a", b"\1" + bytes(7) + b"\3b"], [1, -2])
     block, _ = loops.merge_block(
-        loops.EMPTY_BLOCK, {b"\0\1a": 1, b"\1\1b": 2}, (Summary(), Summary()), {}, []
+        loops.EMPTY_BLOCK, counts.change_of({b"\0\1a": 1, b"\1\1b": 2}), (Summary(), Summary()), {}, []
     )
     yield from (b"\4" + each + b"|" + run for each in (run, block))
     change = ChangeEncoder(record_type(Order)).encode(Op.APPEND, None, ORDER, **stamps)

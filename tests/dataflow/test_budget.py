@@ -9,7 +9,8 @@ import pytest
 from pipeline import Max, Session, Sum
 from pipeline.dataflow import activity, budget
 from pipeline.dataflow.activity import Activity
-from pipeline.dataflow.aggregates.partials import Partials, Sums
+from pipeline.dataflow.aggregates.counts import change_of
+from pipeline.dataflow.aggregates.partials import EncodedPartials, Partials, Sums
 from pipeline.dataflow.budget import SLICE, Budget
 from pipeline.dataflow.state import backlog
 from tests.testing.samples import column, drive, event
@@ -108,15 +109,15 @@ def test_pieces_keep_every_item_in_order_and_only_a_single_one_is_too_large(monk
 def test_pieces_of_partials_add_up_to_them():
     for random in map(Random, range(100)):
         keys = [bytes([n]) * random.choice([1, 1, 1, 300]) for n in range(random.choice([1, 2, 30]))]
-        changes = [{bytes([0, 1, n]): 1 for n in range(random.choice([0, 1, 90]))} for _ in keys]
+        changes = [change_of({bytes([0, 1, n]): 1 for n in range(random.choice([0, 1, 90]))}) for _ in keys]
         whole, sums = (
             Partials(keys, [0] * len(keys), [[3] * len(keys)], random.choice([[], changes])),
             Sums(1),
         )
-        for piece in whole.pieces(200):
-            sums.add(part := msgspec.msgpack.decode(piece, type=Partials))
+        for piece in whole.pieces(200, as_maps=random.random() < 0.5):
+            sums.add(part := msgspec.msgpack.decode(piece, type=EncodedPartials).opened())
             assert len(piece) <= 200 or part.halves() is None
-        assert sums.partials == whole
+        assert sums.total() == whole
 
 
 def test_merges_and_splits_of_many_sessions_are_spread_over_commits():

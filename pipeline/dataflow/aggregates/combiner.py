@@ -13,7 +13,7 @@ from pipeline.data.columns import longest
 from pipeline.data.rows import RowCodec
 from pipeline.data.vectors import Vector
 from pipeline.dataflow.aggregates.grouping import Grouping
-from pipeline.dataflow.aggregates.loops import add_at, count_at, keep_best
+from pipeline.dataflow.aggregates.loops import add_at, keep_best
 from pipeline.dataflow.aggregates.partials import Partials, Sums
 from pipeline.dataflow.aggregates.windows import Session
 from pipeline.dataflow.budget import Budget
@@ -78,16 +78,14 @@ class Adder:
         return _Measured(keys, panes, terms, values, times)
 
     def add(self, measured: _Measured, weights: list[int]) -> None:
-        sums, held = self._sums, self._sums.partials
+        sums, held = self._sums, self._sums.held
         slots = sums.slots(measured.keys, measured.panes)
         signed = None if weights.count(1) == len(weights) else weights
         for totals, (terms, where) in zip(held.totals, [(None, None), *measured.terms], strict=True):
             add_at(totals, slots, terms, signed, where)
-        if self._multisets:
-            held.values += [{} for _ in range(len(held.values), len(held))]
         for index, (values, where) in enumerate(measured.values):
             if index not in self._grouping.only_winners:
-                sums.values += count_at(held.values, slots, index, values, signed, where)
+                sums.counting().add_values(slots, index, values, signed, where)
         ends: list[tuple[list[Any], list[Any], Vector | None, bool]] = [
             (best, *measured.values[index], end == "greatest") for (index, end), best in self._best.items()
         ]
@@ -102,11 +100,10 @@ class Adder:
 
     def take(self) -> Partials:
         """The net change to each group since the last call."""
-        partials = self._sums.partials
+        sums = self._sums
         for (index, _), best in self._best.items():
-            tag = bytes([index])
-            for change, value in compress(zip(partials.values, best, strict=True), best):
-                change[tag + value] = 1
+            sums.counting().add_values(list(range(len(best))), index, best, None, None)
+        partials = sums.total()
         if self._gap:
             self._part_ends(partials)
         self._reset()
@@ -126,7 +123,7 @@ class Adder:
         added = len(partials) - len(self._lasts)
         for term, totals in enumerate(partials.totals):
             totals += [int(term == 0)] * added
-        partials.values += [{} for _ in range(added if self._multisets else 0)]
+        partials.values += [b""] * (added if self._multisets else 0)
 
 
 class _State(msgspec.Struct, array_like=True):
@@ -142,7 +139,7 @@ class PartialExchange(Exchange):
         return _Combiner(context, destination, self._grouping)
 
     def items(self, sent: ShuffleBatch) -> Sequence[Any] | Partials:
-        return sent.partials.widened() if sent.partials else sent.rows
+        return sent.partials.opened() if sent.partials else sent.rows
 
     def batch(self, context: Context, codec: RowCodec, sent: ShuffleBatch, items: Any, start: int) -> Any:
         return items if sent.partials else super().batch(context, codec, sent, items, start)
@@ -186,7 +183,7 @@ class _Combiner(ShuffleWriter):
         if self._adder:
             partials = self._adder.take().narrowed()
             for partition, indexes in self.spread(partials.keys, range(len(partials))).items():
-                for piece in partials.pick(indexes).pieces(SHUFFLE_BYTES):
+                for piece in partials.pick(indexes).pieces(SHUFFLE_BYTES, as_maps=not self._grouping.compact):
                     self.post(partition, partials=msgspec.Raw(piece))
         if self._time:
             self._state.horizon = max(self._state.horizon, least(inputs).horizon)

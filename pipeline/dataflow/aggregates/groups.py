@@ -10,10 +10,11 @@ from operator import add, attrgetter
 
 import msgspec
 
+from pipeline.dataflow.aggregates.counts import Change
 from pipeline.dataflow.aggregates.exact import narrow, widen
 from pipeline.dataflow.aggregates.grouping import Grouping
 from pipeline.dataflow.aggregates.layout import Group, Summary
-from pipeline.dataflow.aggregates.loops import EMPTY_BLOCK, Change, add_totals
+from pipeline.dataflow.aggregates.loops import EMPTY_BLOCK, add_totals
 from pipeline.dataflow.aggregates.multisets import Multisets, is_inline
 from pipeline.dataflow.aggregates.partials import Partials, Sums
 from pipeline.dataflow.aggregates.windows import Calendar, Hopping
@@ -140,7 +141,7 @@ class Groups:
             sums.add(piece)
             if len(sums) >= enough:
                 break
-        return sums.partials
+        return sums.total()
 
     def add(
         self,

@@ -1,30 +1,23 @@
 """The loops of aggregates that run once a row, a value or a group. Each is also compiled.
 
 `slots` has, for each row, the number of its group. With no `weights`, each row counts once, and with `where`,
-only those count for which it is true. A *change* has weights by entry: a multiset's index, then a value.
-A *block* has many entries in one value of the store: its version, then each entry and its count, in order.
+only those count for which it is true. A *block* has many entries in one value of the store: its version, and
+then a change (see counts.py) whose entries are in order.
 """
 
 from collections.abc import Iterator
-from itertools import compress, repeat
+from itertools import repeat
 from operator import add
 from typing import Any
 
-from pipeline.data.binary import Cursor, sized, varint
-from pipeline.data.columns import consolidate
 from pipeline.data.native import or_compiled
 from pipeline.data.scalars import DecodeError
 from pipeline.data.vectors import Vector, values
+from pipeline.dataflow.aggregates.counts import Change, change_of, chosen, counts_in
 from pipeline.dataflow.aggregates.layout import NULL, Group, Summary
 from pipeline.dataflow.state.arrangement import shortfall
 
-Change = dict[bytes, int]
 EMPTY_BLOCK = b"\x01"
-
-
-def _chosen(slots: list[int], items: Any, weights: list[int] | None, where: "Vector | None") -> Iterator[Any]:
-    rows = zip(slots, items, weights or repeat(1), strict=False)
-    return rows if where is None else compress(rows, values(where))
 
 
 @or_compiled
@@ -54,28 +47,9 @@ def add_at(
     where: "Vector | None",
 ) -> None:
     """Add each term that is not null to its group's total. With no terms, each is 1."""
-    for slot, term, weight in _chosen(slots, repeat(1) if terms is None else values(terms), weights, where):
+    for slot, term, weight in chosen(slots, repeat(1) if terms is None else values(terms), weights, where):
         if term is not None:
             totals[slot] += term * weight
-
-
-@or_compiled
-def count_at(
-    changes: list[Change],
-    slots: list[int],
-    index: int,
-    keys: list[bytes],
-    weights: list[int] | None,
-    where: "Vector | None",
-) -> int:
-    """Add each value that is not null to its group's change. Returns by how many entries those have grown."""
-    grown, tag = 0, bytes([index])
-    for slot, key, weight in _chosen(slots, keys, weights, where):
-        if key != NULL:
-            grown -= len(changes[slot])
-            consolidate(changes[slot], (tag + key,), (weight,))
-            grown += len(changes[slot])
-    return grown
 
 
 @or_compiled
@@ -88,23 +62,10 @@ def keep_best(
     greatest: bool,
 ) -> None:
     """Keep each group's least or greatest key, among those that are added and are not null."""
-    for slot, key, weight in _chosen(slots, keys, weights, where):
+    for slot, key, weight in chosen(slots, keys, weights, where):
         held = best[slot]
         if key != NULL and weight > 0 and (held is None or (key > held if greatest else key < held)):
             best[slot] = key
-
-
-@or_compiled
-def merge_at(changes: list[Change], slots: list[int], others: list[Change]) -> int:
-    """Add other changes to their groups', appending those of new groups. Returns as `count_at` does."""
-    grown = 0
-    for slot, other in zip(slots, others, strict=True):
-        if slot == len(changes):
-            changes.append({})
-        grown -= len(changes[slot])
-        consolidate(changes[slot], other, other.values())
-        grown += len(changes[slot])
-    return grown
 
 
 @or_compiled
@@ -122,12 +83,13 @@ def _widen_ends(summary: Summary, value: bytes) -> None:
 @or_compiled
 def keep_winners(groups: list[Group], changes: list[Change], winners: frozenset[int]) -> list[Change]:
     """Apply the entries of multisets that keep only their ends. Returns the rest of each change."""
-    for group, change in zip(groups, changes, strict=False):
-        for entry, weight in change.items():
+    each = list(map(counts_in, changes))
+    for group, counts in zip(groups, each, strict=False):
+        for entry, weight in counts.items():
             if entry[0] in winners and weight > 0:
                 _widen_ends(summary := group.summaries[entry[0]], entry[1:])
                 summary.distinct = summary.distinct or 1
-    return [{entry: n for entry, n in change.items() if entry[0] not in winners} for change in changes]
+    return [change_of({entry: n for entry, n in some.items() if entry[0] not in winners}) for some in each]
 
 
 def _note(summary: Summary, entry: bytes, old: int, new: int, gone: list[bytes] | None) -> int:
@@ -141,7 +103,9 @@ def _note(summary: Summary, entry: bytes, old: int, new: int, gone: list[bytes] 
 
 
 @or_compiled
-def summarize(summaries: tuple[Summary, ...], change: Change, olds: Iterator[int], gone: list[bytes]) -> int:
+def summarize(
+    summaries: tuple[Summary, ...], change: dict[bytes, int], olds: Iterator[int], gone: list[bytes]
+) -> int:
     """Bring summaries up to a change, given the count that each entry had, but for ends that have gone.
 
     The entries that are no longer held are appended to `gone`. Returns how many retractions found no value.
@@ -152,15 +116,10 @@ def summarize(summaries: tuple[Summary, ...], change: Change, olds: Iterator[int
     )
 
 
-@or_compiled
-def counts_in(block: bytes) -> Change:
+def held_in(block: bytes) -> Change:
     if not block.startswith(EMPTY_BLOCK):
         raise DecodeError("a block of values is of a later version")
-    cursor, counts = Cursor(block, len(EMPTY_BLOCK)), {}
-    while cursor.position < len(block):
-        entry = cursor.blob()
-        counts[entry] = cursor.long()
-    return counts
+    return block[len(EMPTY_BLOCK) :]
 
 
 @or_compiled
@@ -168,13 +127,12 @@ def merge_block(
     block: bytes, change: Change, summaries: tuple[Summary, ...], unordered: dict[int, int], gone: list[bytes]
 ) -> tuple[bytes, int]:
     """Add a change to a block, and `summarize` it. The ends of `unordered` multisets are not kept."""
-    counts, lacking = counts_in(block), 0
-    for entry, weight in sorted(change.items()):
+    counts, lacking = counts_in(held_in(block)), 0
+    for entry, weight in sorted(counts_in(change).items()):
         old = counts.get(entry, 0)
         counts[entry] = new = old + weight
         lacking += _note(summaries[entry[0]], entry, old, new, None if entry[0] in unordered else gone)
-    held = (sized(entry) + varint(count) for entry, count in sorted(counts.items()) if count)
-    return EMPTY_BLOCK + b"".join(held), lacking
+    return EMPTY_BLOCK + change_of(dict(sorted(counts.items()))), lacking
 
 
 @or_compiled
@@ -184,9 +142,12 @@ def into_buckets(prefix: bytes, change: Change, homes: dict[int, int]) -> tuple[
     A bucket is a block for the multisets of one home, and for the values that differ in their last four bits
     alone. An entry there is a multiset's index and a value's last byte.
     """
-    buckets: dict[bytes, Change] = {}
-    for entry, weight in change.items():
+    buckets: dict[bytes, dict[bytes, int]] = {}
+    rest = {}
+    for entry, weight in counts_in(change).items():
         if entry[0] in homes:
             key = prefix + bytes([homes[entry[0]], *entry[1:-1], entry[-1] & 0xF0])
             buckets.setdefault(key, {})[entry[:1] + entry[-1:]] = weight
-    return buckets, {entry: weight for entry, weight in change.items() if entry[0] not in homes}
+        else:
+            rest[entry] = weight
+    return {key: change_of(counts) for key, counts in buckets.items()}, change_of(rest)

@@ -11,12 +11,12 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
+from pipeline.dataflow.aggregates.counts import Change, counts_in, entries_in
 from pipeline.dataflow.aggregates.grouping import Grouping
 from pipeline.dataflow.aggregates.layout import Group, Multiset, Summary
 from pipeline.dataflow.aggregates.loops import (
     EMPTY_BLOCK,
-    Change,
-    counts_in,
+    held_in,
     into_buckets,
     keep_winners,
     merge_block,
@@ -27,8 +27,8 @@ from pipeline.dataflow.state.arrangement import WEIGHT, Arrangement
 from pipeline.dataflow.state.store import Store
 from pipeline.dataflow.state.tables import VALUES
 
-# A block is written whole, so it may be only so large, and larger by so much for each value that changes.
-BLOCK_BYTES, BYTES_A_CHANGE, LARGEST_BLOCK = 2 << 10, 128, 16 << 10
+# A block is written whole, so it may be only so large, and larger by so much for each byte of its change.
+BLOCK_BYTES, BYTES_A_CHANGE, LARGEST_BLOCK = 2 << 10, 12, 16 << 10
 
 
 def is_inline(group: Group) -> bool:
@@ -74,7 +74,7 @@ class Multisets:
             if not change:
                 continue
             if is_inline(group):
-                size = len(group.values_at) + sum(map(len, change))
+                size = len(group.values_at) + len(change)
                 if size <= LARGEST_BLOCK and (
                     size <= BLOCK_BYTES + BYTES_A_CHANGE * len(change) or self.work > room
                 ):
@@ -91,21 +91,22 @@ class Multisets:
         return lacking | self._add_outside(outside) if outside else lacking
 
     def _move_out(self, slot: bytes, group: Group) -> None:
-        counts, group.values_at = counts_in(group.values_at), VALUES + slot[1:]
+        held, group.values_at = held_in(group.values_at), VALUES + slot[1:]
         kept = enumerate(group.summaries)
         group.summaries = tuple(each if index in self._winners else Summary() for index, each in kept)
-        self._add_outside([(0, group, counts)])
-        self.work += len(counts) // self._values_a_row
+        self._add_outside([(0, group, held)])
+        self.work += entries_in([held]) // self._values_a_row
 
     def _add_outside(self, changes: list[tuple[int, Group, Change]]) -> dict[int, int]:
         lacking, staged = dict.fromkeys((at for at, _, _ in changes), 0), len(self._store.staged)
-        changed = sum(len(change) for *_, change in changes)
+        changed = entries_in([change for *_, change in changes])
         if self._homes:
             changes = self._add_to_buckets(changes, lacking)
-        entries = [group.values_at + entry for _, group, change in changes for entry in change]
-        counts = self._values.add(entries, [weight for *_, change in changes for weight in change.values()])
+        each = [(at, group, counts_in(change)) for at, group, change in changes]
+        entries = [group.values_at + entry for _, group, change in each for entry in change]
+        counts = self._values.add(entries, [weight for *_, change in each for weight in change.values()])
         olds, again, gone = iter(counts), iter(counts), list[bytes]()
-        for at, group, change in changes:
+        for at, group, change in each:
             lacking[at] += summarize(group.summaries, change, olds, gone)
             if gone:
                 self._mend_ends(group, gone)
@@ -158,5 +159,5 @@ class Multisets:
 
 def _held(group: Group, tag: bytes) -> list[tuple[bytes, int]]:
     """The values of one multiset in a group's block, in order, with their counts."""
-    counts = counts_in(group.values_at)
+    counts = counts_in(held_in(group.values_at))
     return [(entry[1:], count) for entry, count in counts.items() if count > 0 and entry.startswith(tag)]

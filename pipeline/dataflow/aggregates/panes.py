@@ -15,6 +15,7 @@ from operator import add
 
 import msgspec
 
+from pipeline.dataflow.aggregates.counts import change_of, counts_in
 from pipeline.dataflow.aggregates.exact import narrow, widen
 from pipeline.dataflow.aggregates.grouping import Grouping
 from pipeline.dataflow.aggregates.partials import Partials, backlog_of_partials
@@ -124,7 +125,7 @@ class Panes:
         """Returns the partials that are also in windows that are open."""
         window, opened_to, late = self._window, self._state.opened_to, []
         unopened, cells = window._end_after(opened_to), list[tuple[bytes, list[int]]]()
-        changes = partials.values or [{}] * len(partials)
+        changes = list(map(counts_in, partials.values)) or [{}] * len(partials)
         rows = zip(partials.keys, partials.panes, changes, *partials.totals, strict=True)
         for at, (key, pane, change, *totals) in enumerate(rows):
             first, beyond = window._end_after(pane), window._end_after(pane + window._size)
@@ -181,7 +182,7 @@ class Panes:
             list(totals),
             [time_of(slot) - self._window._size for slot in totals],
             list(map(list, zip(*totals.values(), strict=True))),
-            [values.get(slot, {}) for slot in totals] if layout.multisets else [],
+            [change_of(values.get(slot, {})) for slot in totals] if layout.multisets else [],
         )
 
     def _running(self, start: bytes | None) -> Iterator[tuple[bytes, list[int]]]:

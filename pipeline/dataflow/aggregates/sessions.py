@@ -15,6 +15,7 @@ from operator import add, attrgetter
 import msgspec
 
 from pipeline.data.columns import consolidate
+from pipeline.dataflow.aggregates.counts import change_of, counts_in
 from pipeline.dataflow.aggregates.exact import narrow, widen
 from pipeline.dataflow.aggregates.grouping import Grouping
 from pipeline.dataflow.aggregates.groups import Groups, load_group
@@ -119,7 +120,8 @@ class Sessions(Groups):
                 if fresh[at] and (end := self._extend(partials, instants, fresh, at, stop, live)) > at:
                     at = end
                     continue
-                delta = Delta([column[at] for column in partials.totals], dict(*partials.values[at : at + 1]))
+                values = counts_in(partials.values[at]) if partials.values else {}
+                delta = Delta([column[at] for column in partials.totals], values)
                 self._change(key, times[at], stored[at], delta, live)
                 at += 1
             ended = (session for session in loaded if not session.size)
@@ -152,7 +154,7 @@ class Sessions(Groups):
             end += 1
         self._store.staged.update(instants[start:end])
         delta = Delta([sum(column[start:end]) for column in partials.totals], {})
-        for index, change in enumerate(partials.values[start:end], start):
+        for index, change in enumerate(map(counts_in, partials.values[start:end]), start):
             entries = [INSTANT_VALUES + instants[index][0][1:] + value for value in change]
             self._instant_values.add(entries, change.values(), new=True)
             consolidate(delta.values, change, change.values())
@@ -303,7 +305,13 @@ class Sessions(Groups):
             moved.append(group)
         deltas = [session.delta for _, session in touched]
         totals = [[delta.totals[term] for delta in deltas] for term in range(self._width)]
-        self.add([], moved, totals, [delta.values for delta in deltas] if self._multisets else [], budget)
+        self.add(
+            [],
+            moved,
+            totals,
+            [change_of(delta.values) for delta in deltas] if self._multisets else [],
+            budget,
+        )
         groups = {}
         for (key, session), group in zip(touched, moved, strict=True):
             if session.size:

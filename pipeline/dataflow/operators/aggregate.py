@@ -294,7 +294,7 @@ class Aggregation(Operator):
         if self._adder:
             self._add(self._adder.take(), DERIVED)
         if self._pending:
-            (self._panes.waiting if self._panes else self._by_pane).append(self._pending.partials)
+            (self._panes.waiting if self._panes else self._by_pane).append(self._pending.total())
             self._pending = Sums(self._grouping.layout.width, self._grouping.values_a_row)
         while budget.left and self._behind:
             if self._panes:
