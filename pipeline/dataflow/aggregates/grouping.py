@@ -43,7 +43,7 @@ class Grouping:
     @property
     def values_a_row(self) -> int:
         """How many changed values count as one row of a budget. In a block they cost little."""
-        return 3 if self.compact else 1
+        return 10 if self.compact else 1
 
     @property
     def forgets(self) -> bool:
