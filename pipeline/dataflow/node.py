@@ -111,6 +111,8 @@ class Node(ABC):
 
     unnamed: bool = field(default=False, kw_only=True, repr=False)
     """It is a stateless step with a default name."""
+    compact: bool = field(default=False, kw_only=True, repr=False)
+    """It comes from `with_compact_state`, and so cannot read the state of one that does not."""
 
     kind: ClassVar[str]
     unordered: ClassVar[Mapping[str, str]] = {}
@@ -197,6 +199,10 @@ class Node(ABC):
 
         made = self.recipe(**{name: reading(each) for name, each in self.recipe.keywords.items()})
         return replace(made, name=self.name, unnamed=self.unnamed)
+
+    def with_compact_state(self) -> "Node":
+        """The same step with many rows or values in an entry of state, or itself if it has no such layout."""
+        return self
 
     def as_deployed(self, signature: Mapping[str, str]) -> "Node":
         """Itself, or a node with the same results that keeps a choice which the stored signature shows."""

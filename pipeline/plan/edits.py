@@ -70,6 +70,8 @@ def _differences(name: str, before: Step, now: Step) -> Iterator[str]:
             yield f"{name!r} stores its {fact} in the order {old}. To need no rebuild, keep that order"
     if before.unshuffled and not now.unshuffled:
         yield f"{name!r} ran where its input is made, and now needs a shuffle, which would move its state"
+    if before.compact and not now.compact:
+        yield f"{name!r} kept many rows or values in each entry of its state, and now cannot"
 
 
 def _problems(plan: Plan, stored: Mapping[str, Step]) -> Iterator[str]:

@@ -18,9 +18,10 @@ from pipeline.plan.fills import fill_numbers
 from pipeline.plan.gating import with_gates
 from pipeline.plan.handlers import ExecutorNode
 from pipeline.plan.identity import as_deployed
+from pipeline.plan.layouts import laid_out
 from pipeline.plan.ordering import in_stored_order
 from pipeline.plan.pruning import pruned
-from pipeline.plan.rules import PRUNE_COLUMNS, rule_for
+from pipeline.plan.rules import COMPACT_STATE, PRUNE_COLUMNS, rule_for
 from pipeline.plan.stored import Outline, Reaches, Revision, Step, code_ids, describe, digest_of
 from pipeline.plan.topology import Topology
 
@@ -81,15 +82,13 @@ class Plan(Names):
             )
         self.ambiguities: list[str] = []
         ordered = self.nodes if stored is None else in_stored_order(self.nodes, stored.steps, self)
-        deployed = (
-            {name: step for name, step in stored.steps.items() if not step.retired}
-            if stored and stored.number
-            else {}
-        )
+        self._begun = stored.steps if stored and stored.number else {}  # in this generation
+        deployed = {name: step for name, step in self._begun.items() if not step.retired}
         self.nodes = pruned(ordered, deployed, PRUNE_COLUMNS in topology._rules)
         if stored is not None:
             written = self._as_written if len(self.nodes) == len(ordered) else describe(self.nodes, self)
             self.nodes, self.ambiguities = as_deployed(self.nodes, written, stored)
+        self.nodes = laid_out(self.nodes, self._begun, COMPACT_STATE in topology._rules)
         if heritage is not None:
             self.nodes = [_continuing(node, heritage.histories) for node in self.nodes]
         if self.consistent:
@@ -186,7 +185,7 @@ class Plan(Names):
 
     def _can_stay(self, node: Node, homes: list[Stage], partitioning: tuple[str, ...] | None) -> bool:
         rule = rule_for(node.requirements()[0], homes[0], partitioning, (node, 0) in self._timed)
-        before = self.stored.steps.get(node.name) if self.stored and self.stored.number else None
+        before = self._begun.get(node.name)
         return rule is not None and (rule in self.topology._rules if before is None else before.unshuffled)
 
     def _new_stage(self, head: Node) -> Stage:

@@ -1,6 +1,4 @@
-"""The rules by which the planner removes shuffles and columns. Each can be switched off, and none changes a
-result.
-"""
+"""The rules by which the planner saves work. Each can be switched off, and none changes a result."""
 
 from collections.abc import Iterable
 
@@ -16,7 +14,9 @@ PRUNE_COLUMNS = "prune_columns"
 """A step stores only the columns that something after it reads."""
 LOCAL_SHUFFLE = "local_shuffle"
 """Rows for a task on the same worker may go straight to it, and not through Kafka."""
-RULES = (REUSE_SHUFFLE, REUSE_SOURCE_KEY, PRUNE_COLUMNS, LOCAL_SHUFFLE)
+COMPACT_STATE = "compact_state"
+"""A step may keep many rows or values of one key in a single entry of state."""
+RULES = (REUSE_SHUFFLE, REUSE_SOURCE_KEY, PRUNE_COLUMNS, LOCAL_SHUFFLE, COMPACT_STATE)
 
 
 def enabled(disabled: str | Iterable[str]) -> frozenset[str]:

@@ -31,6 +31,7 @@ class Step(msgspec.Struct, omit_defaults=True, frozen=True):
     retired: int = 0  # the revision that left it out
     kind: str = ""  # unknown, if it was stored in format 1
     reach: str | None = None  # a digest of all that its code reaches; unknown, if it was stored in format 1
+    compact: bool = False
 
 
 class Revision(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -153,6 +154,7 @@ def describe(
             node.name in unshuffled,
             kind=node.kind,
             reach=reaches.of(node) if reaches else None,
+            compact=node.compact,
         )
     return steps
 

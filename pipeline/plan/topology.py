@@ -38,7 +38,8 @@ class Topology:
 
     `name` and `version` are in the name of every internal topic. A new version starts from nothing and
     reads its sources again. `disable_rules` keeps shuffles or columns that the planner would remove: any of
-    "reuse_shuffle", "reuse_source_key" and "prune_columns". A deployment keeps both until it is rebuilt.
+    "reuse_shuffle", "reuse_source_key" and "prune_columns". With "compact_state" among them, each row or
+    value of a join or an aggregate has its own entry of state. A deployment keeps these until it is rebuilt.
     With "local_shuffle" among them, a shuffle goes through Kafka even between one worker's tasks.
 
     With `consistent`, every read of a SQL sink equals the batch query over one prefix of the input, and

@@ -226,6 +226,8 @@ def _deploy(
     frames = register_frames(plan, registry)
     topics = _create(cluster, settings, wanted)
     configs = _inspect(cluster, wanted, topics, in_use=before is not None)
+    if store and before is None:
+        _refuse_state_with_no_plan(cluster, plan, [topics[stage.changelog] for stage in plan.stages.values()])
 
     own = [node.type for node in plan.sources.values() if not node.external]
     for type in (*published_types(plan, schemas), *own) if store else ():
@@ -262,6 +264,19 @@ def _deploy(
         capturing=True,
     )
     return RuntimeContext(plan, settings, cluster, deployment, stored, safe_for, incarnations, announce)
+
+
+def _refuse_state_with_no_plan(cluster: Cluster, plan: Plan, changelogs: list[TopicInfo]) -> None:
+    """Only the stored plan says what the state means, and how it is laid out."""
+    partitions = [(topic.name, number) for topic in changelogs for number in range(topic.partitions)]
+    starts, ends = cluster.offsets(partitions, "start"), cluster.offsets(partitions, "end")
+    if written := [topic for topic, number in partitions if ends[topic, number] > starts[topic, number]]:
+        if read_plan(cluster, plan) is not None:
+            raise _Overtaken
+        raise PlanChanged(
+            f"Topic {written[0]} holds state, but {plan.control} has lost the plan that says how to read it. "
+            "Raise the topology's `version`, or run `pipeline reset`, to compute the results again."
+        )
 
 
 def _next(

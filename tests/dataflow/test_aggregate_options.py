@@ -232,7 +232,7 @@ class Reading:
 
 
 def of_readings(window=None, **source):
-    topology = Topology("readings")
+    topology = Topology("readings", disable_rules="compact_state")  # so that each value is an entry
     columns = {"least": Min("value"), "most": Max("value"), "first": First("value"), "last": Last("value")}
     topology.source("readings", Reading, **source).aggregate("all", window=window, **columns).materialize(
         "out"

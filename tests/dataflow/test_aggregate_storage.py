@@ -1,5 +1,6 @@
 """Blocks, buckets, panes and sessions' ends write less state, and give the results of the plain ways."""
 
+from itertools import product
 from random import Random
 
 import msgspec
@@ -72,6 +73,22 @@ def test_a_group_whose_values_share_no_entries_keeps_to_the_budget(kind, monkeyp
         driver.append("in", event(amount=100 * number))
     assert driver.rows("out") == [{"n": 1_500, "found": 150_000 if kind is Max else 1_500}]
     assert max(sizes) <= 2 * 200
+
+
+def test_blocks_that_fill_at_once_leave_their_groups_over_several_commits(monkeypatch):
+    driver, groups = drive(lambda rows: rows.aggregate("a", by="group", top=Max("amount"))), range(60)
+    monkeypatch.setattr(multisets, "LARGEST_BLOCK", 1_000)
+    for turn in range(10):
+        for group, amount in product(groups, range(8 * turn, 8 * turn + 8)):
+            driver.append("in", event(group=str(group), amount=amount))
+        driver.flush()
+    assert stored(driver, VALUES) == []
+    driver._machine.limit, sizes = 300, writes(driver)
+    for group, amount in product(groups, range(80, 88)):
+        driver.append("in", event(group=str(group), amount=amount))
+    assert [row["top"] for row in driver.rows("out")] == [87] * 60
+    assert len(stored(driver, VALUES)) == 60 * 88
+    assert max(sizes) <= 2 * 300
 
 
 def test_blocks_and_buckets_are_stored_as_ever(monkeypatch):

@@ -41,12 +41,13 @@ def test_a_maximum_survives_the_retraction_of_its_value():
     assert seen == [[9], [9], [8], [5], []]
 
 
-def test_200_000_values_under_one_key_survive_a_restart_and_a_change_reads_few_of_them(monkeypatch):
+@pytest.mark.parametrize("disabled", [[], ["compact_state"]])
+def test_200_000_values_under_one_key_survive_a_restart_and_a_change_reads_few_of_them(disabled, monkeypatch):
     def steps(stream):
         many = stream.flat_map(lambda row: [{"value": row.value + n} for n in range(100 if row.value else 1)])
         return many.aggregate("top", top=Max("value"), least=Min("value"), distinct=CountDistinct("value"))
 
-    driver = drive(steps, Reading)
+    driver = drive(steps, Reading, disable_rules=disabled)
     for start in range(2_000):
         driver.append("in", Reading(value=start * 100.0 + 1))
     driver.append("in", Reading(value=0.0))
@@ -54,6 +55,8 @@ def test_200_000_values_under_one_key_survive_a_restart_and_a_change_reads_few_o
     driver.crash()
     assert driver.rows("out") == [{"top": 200_000, "least": 0, "distinct": 200_001}]
     changelog = driver._machine.log.records(driver._machine.plan.stages["top"].changelog)
+    if not disabled:  # a commit takes more values than it can store, and they wait in larger entries
+        changelog = {entry.key(): entry for entry in changelog}.values()
     assert max(len(entry.value() or b"") for entry in changelog) < 200
 
     read, scan = [], MemoryBackend.scan

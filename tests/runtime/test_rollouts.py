@@ -6,6 +6,7 @@ from threading import Barrier
 
 import pytest
 
+from pipeline import PlanChanged
 from pipeline.plan.rules import RULES
 from pipeline.runtime import deploy as deploying
 from pipeline.runtime.deploy import deploy
@@ -13,6 +14,7 @@ from pipeline.runtime.generations import live_plan
 from pipeline.runtime.stored_plan import PLAN, read_plan
 from tests.promises.upgrade.half_way import Version
 from tests.promises.upgrade.release import installed
+from tests.servers.waiting import wait_for
 from tests.testing.samples import Order
 
 CODE = """
@@ -93,6 +95,34 @@ def test_a_rule_that_is_switched_off_or_on_moves_nothing(code):
     assert start(on).stored.topics == start(off).stored.topics
     off, on = code(options=f", version=2, disable_rules={RULES}"), code(options=", version=2")
     assert list(start(off).plan.stages) == list(start(on).plan.stages) == list(off.plan.stages)
+
+
+def test_state_whose_plan_has_been_deleted_is_refused_until_a_reset(code):
+    shop = code()
+    with shop.publisher() as publisher:
+        publisher.upsert("orders", Order(id=1))
+    shop.catch_up()
+    shop.cluster.delete_topics([shop.plan.control])
+    wait_for(lambda: shop.plan.control not in shop.cluster.topics())
+    with pytest.raises(PlanChanged, match="has lost the plan that says how to read it"):
+        start(shop)
+    shop.command("reset", "--yes")
+    shop.catch_up()
+    assert shop.rows("again") == [{"group": "a", "total": 1}]
+
+
+def test_a_worker_that_found_no_plan_follows_one_whose_state_has_been_written_since(code, monkeypatch):
+    shop, create = code(), deploying._create
+
+    def overtaken(*arguments):
+        monkeypatch.setattr(deploying, "_create", create)
+        with shop.publisher() as publisher:
+            publisher.upsert("orders", Order(id=1))
+        shop.catch_up()
+        return create(*arguments)
+
+    monkeypatch.setattr(deploying, "_create", overtaken)
+    assert start(shop).stored == read_plan(shop.cluster, shop.plan)
 
 
 def operators(code, *arguments):

@@ -49,7 +49,8 @@ PLAN_2 = b"""{
                 "inputs": ["source.t"], "code": {"": "0a1b"}, "likeness": "2c", "place": "3d",
                 "stateless": true, "starts_anywhere": true, "kind": "map"
             },
-            "totals": {"inputs": ["source.t/map"], "unshuffled": true, "retired": 2, "kind": "aggregate"}
+            "totals": {"inputs": ["source.t/map"], "unshuffled": true, "retired": 2, "kind": "aggregate"},
+            "pairs": {"kind": "join", "compact": true}
         },
         "python": "3.11", "code_id": "4e", "digest": "5f", "earlier": ["6a"]
     }
@@ -74,6 +75,7 @@ def test_a_plan_of_format_2_is_read_and_written_as_it_always_was():
         "source.t": Step({"merge": "'Upsert'"}, (), kind="source"),
         "source.t/map": Step({}, ("source.t",), {"": "0a1b"}, "2c", "3d", True, True, kind="map"),
         "totals": Step(inputs=("source.t/map",), unshuffled=True, retired=2, kind="aggregate"),
+        "pairs": Step(kind="join", compact=True),
     }
     plan = StoredPlan(
         stored_plan.FORMAT,

@@ -91,10 +91,16 @@ CASES = {
     ),
     "skip": (lambda top, rows, _: rows.aggregate("sums", by="id", n=Count()).materialize("out"), None),
 }
+CASES |= {"compact aggregate": CASES["aggregate"], "compact join": (CASES["join"][0], BACKLOG + b"pairs")}
 
 
 def topology(case, version=1):
-    top = Topology("work", disable_rules=["reuse_source_key", *["prune_columns"] * (case == "scoped")])
+    off = [
+        "reuse_source_key",
+        *["prune_columns"] * (case == "scoped"),
+        *["compact_state"] * ("compact" not in case),
+    ]
+    top = Topology("work", disable_rules=off)
     CASES[case][0](top, top.source("rows", ROWS[version], merge=Snapshot()), version)
     return top
 

@@ -32,9 +32,9 @@ def event(seconds=0, **fields):
     return Event(at=at(seconds), **fields)
 
 
-def topology_of(steps=lambda stream: stream, type=Event, version=1, **source):
+def topology_of(steps=lambda stream: stream, type=Event, version=1, disable_rules=(), **source):
     """The source "in", then `steps`, then the projection "out"."""
-    topology = Topology("test", version=version)
+    topology = Topology("test", version=version, disable_rules=disable_rules)
     steps(topology.source("in", type, **source)).materialize("out")
     return topology
 

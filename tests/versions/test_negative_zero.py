@@ -46,6 +46,7 @@ def first_release(topology, partitions=3):
             *(n.type for n in topology._graph.nodes.values()),
         }:
             patch.setattr(type, "has_floats", False)
+        patch.setattr(topology, "_rules", topology._rules - {"compact_state"})
         driver = Driver(topology, partitions=partitions)
         yield driver
     driver._machine.restart()

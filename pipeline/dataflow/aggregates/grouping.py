@@ -33,12 +33,12 @@ class Grouping:
     output: RecordType
     only_winners: frozenset[int]
     """The multisets that keep just their least and greatest values, since nothing can be taken from them."""
-    compact: bool
-    """Whether its multisets are stored in blocks, which the first release could not read."""
     only_ends: bool
     """Whether its sessions leave out instants that lie between others, since none can be taken away."""
     leaders: Leaders | None
     """If it may hide the groups that a top would not take."""
+    compact: bool = False
+    """Whether its multisets are stored in blocks, which the first release could not read."""
 
     @property
     def values_a_row(self) -> int:
@@ -100,7 +100,6 @@ def plan_grouping(
     emit: Emit,
     into: type | None,
     aggregates: Mapping[str, Aggregate],
-    from_sql: bool,
     leaders: Leaders | None,
 ) -> tuple[Properties, Grouping]:
     what = f"Aggregate {name!r}"
@@ -148,9 +147,6 @@ def plan_grouping(
     sessions = isinstance(window, Session)
     forgets = input.append_only and not sessions  # a merge takes values from a session
     winners = frozenset(each.index for each in layout.multisets if forgets and "all" not in each.uses)
-    # The first release had neither SQL nor `where`.
-    is_new = from_sql or any(each._where_text for each in aggregates.values())
-    compact = is_new and not sessions and not any(each.terms for each in layout.multisets)
     only_ends = sessions and input.append_only and not frees  # under a limit, each instant may be late
     grows = forgets and all(isinstance(each, Count | CountDistinct) for each in aggregates.values())
     by_key = Key(input.type, fields)
@@ -165,7 +161,6 @@ def plan_grouping(
         columns,
         output,
         winners,
-        compact,
         only_ends,
         leaders if grows else None,
     )

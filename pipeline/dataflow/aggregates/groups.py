@@ -120,7 +120,10 @@ class Groups:
             groups = [next(loaded) if found else self.new(at, slot[1:]) for found, at, slot in places]
         else:
             groups = [next(loaded) if found else Group(at, zeros, (), b"") for found, at, _ in places]
-        self.add(slots, groups, partials.totals, partials.values, budget)
+        if (ready := self.values.make_room(slots, groups, partials.values, budget.room)) < len(groups):
+            waiting.put_back(partials[ready:])
+            partials, slots, groups = partials[:ready], slots[:ready], groups[:ready]
+        self.add(groups, partials.totals, partials.values, budget)
         return dict(zip(slots, groups, strict=True))
 
     def _spread(self, partials: Partials) -> Partials:
@@ -143,17 +146,10 @@ class Groups:
                 break
         return sums.total()
 
-    def add(
-        self,
-        slots: list[bytes],
-        groups: list[Group],
-        totals: list[list[int]],
-        values: list[Change],
-        budget: Budget,
-    ) -> None:
+    def add(self, groups: list[Group], totals: list[list[int]], values: list[Change], budget: Budget) -> None:
         """`totals` has a column for each term. `values` may be empty."""
         empty = add_totals(groups, totals)
-        lacking = self.values.add(slots, groups, values, budget.room) if values else {}
+        lacking = self.values.add(groups, values) if values else {}
         self.unmatched += sum(lacking.values())
         budget.spend(self.values.work)
         self.values.work = 0

@@ -56,13 +56,22 @@ class Multisets:
         prefix = group.values_at + tag
         return ((decode(key[len(prefix) :]), count) for key, count, _ in self._values.scan(prefix))
 
-    def add(
-        self, slots: list[bytes], groups: list[Group], changes: list[Change], room: int
-    ) -> dict[int, int]:
-        """Returns, by a group's index, how many retractions found no value.
+    def make_room(self, slots: list[bytes], groups: list[Group], changes: list[Change], room: int) -> int:
+        """Move out the blocks that their changes would make too large, until its `work` passes `room`.
 
-        Once its `work` passes `room`, blocks stay where they are if they can.
+        Returns how many of the groups, from the first on, are ready for `add`.
         """
+        for at, change in enumerate(changes if self._whole else ()):
+            size = len(groups[at].values_at) + len(change)
+            large = size > LARGEST_BLOCK or size > BLOCK_BYTES + BYTES_A_CHANGE * len(change)
+            if large and change and is_inline(groups[at]):
+                if self.work > room:
+                    return at
+                self._move_out(slots[at], groups[at])
+        return len(groups)
+
+    def add(self, groups: list[Group], changes: list[Change]) -> dict[int, int]:
+        """Returns, by a group's index, how many retractions found no value."""
         if self._winners:
             changes = keep_winners(groups, changes, self._winners)
         lacking: dict[int, int] = {}
@@ -73,20 +82,15 @@ class Multisets:
             group = groups[at]
             if not change:
                 continue
-            if is_inline(group):
-                size = len(group.values_at) + len(change)
-                if size <= LARGEST_BLOCK and (
-                    size <= BLOCK_BYTES + BYTES_A_CHANGE * len(change) or self.work > room
-                ):
-                    group.values_at, lacking[at] = merge_block(
-                        group.values_at, change, group.summaries, self._homes, gone
-                    )
-                    written += size
-                    if gone:
-                        self._mend_ends(group, gone)
-                    continue
-                self._move_out(slots[at], group)
-            outside.append((at, group, change))
+            if not is_inline(group):
+                outside.append((at, group, change))
+                continue
+            group.values_at, lacking[at] = merge_block(
+                group.values_at, change, group.summaries, self._homes, gone
+            )
+            written += len(group.values_at)
+            if gone:
+                self._mend_ends(group, gone)
         self.work += written // ROW_BYTES
         return lacking | self._add_outside(outside) if outside else lacking
 

@@ -62,7 +62,7 @@ class Panes:
         self._window, self._state = grouping.window, context.load(_State)
         if self._state.opened_to == BEGINNING and shown_to != GROUPS:
             self._state.opened_to = time_of(shown_to) if shown_to.startswith(GROUPS) else END
-        self.waiting = backlog_of_partials(context.store, context.name)
+        self.waiting = backlog_of_partials(context.store, context.name, as_maps=not grouping.compact)
 
     @property
     def opened_to(self) -> int:

@@ -77,7 +77,7 @@ class Partials(msgspec.Struct, array_like=True):
 
 
 class EncodedPartials(Partials):
-    """As they are stored or sent. The first release has each change as a map of weights by entry."""
+    """As they are stored or sent. Unless the aggregate is compact, a change is a map of weights."""
 
     values: list[Change | dict[bytes, int]]  # type: ignore[assignment]
 
@@ -86,12 +86,12 @@ class EncodedPartials(Partials):
         return Partials(self.keys, self.panes, list(map(widen, self.totals)), changes)
 
 
-def backlog_of_partials(store: Store, name: str) -> Backlog[Partials]:
+def backlog_of_partials(store: Store, name: str, *, as_maps: bool) -> Backlog[Partials]:
     return Backlog(
         store,
         name,
         lambda piece: msgspec.msgpack.decode(piece, type=EncodedPartials).opened(),
-        lambda partials: partials.narrowed().pieces(PIECE_BYTES),
+        lambda partials: partials.narrowed().pieces(PIECE_BYTES, as_maps=as_maps),
     )
 
 

@@ -306,7 +306,6 @@ class Sessions(Groups):
         deltas = [session.delta for _, session in touched]
         totals = [[delta.totals[term] for delta in deltas] for term in range(self._width)]
         self.add(
-            [],
             moved,
             totals,
             [change_of(delta.values) for delta in deltas] if self._multisets else [],

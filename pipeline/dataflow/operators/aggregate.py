@@ -5,7 +5,7 @@ visible, and groups before the other are gone.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import compress
 from operator import and_, attrgetter
 from typing import Any, ClassVar
@@ -62,13 +62,18 @@ class AggregateNode(Node):
         emit: Emit,
         into: type | None,
         aggregates: Mapping[str, Aggregate],
-        from_sql: bool = False,
         leaders: Leaders | None = None,
     ) -> "AggregateNode":
         made, grouping = plan_grouping(
-            name, type_name, input.properties, by, window, emit, into, aggregates, from_sql, leaders
+            name, type_name, input.properties, by, window, emit, into, aggregates, leaders
         )
         return cls(name, (input,), made, grouping, aggregates)
+
+    def with_compact_state(self) -> Node:
+        grouping, multisets = self.grouping, self.grouping.layout.multisets
+        if not multisets or isinstance(grouping.window, Session) or any(each.terms for each in multisets):
+            return self
+        return replace(self, compact=True, grouping=replace(grouping, compact=True))
 
     def requirements(self) -> Sequence[Requirement]:
         grouping = self.grouping
@@ -178,8 +183,8 @@ class Aggregation(Operator):
         if grouping.emit == "updates":
             self._showing.cursor = self._showing.after(END)
         self._pending = Sums(grouping.layout.width, grouping.values_a_row)
-        self._by_pane = backlog_of_partials(store, context.name)
-        self._by_slot = backlog_of_partials(store, f"{context.name}/slots")
+        self._by_pane = backlog_of_partials(store, context.name, as_maps=not grouping.compact)
+        self._by_slot = backlog_of_partials(store, f"{context.name}/slots", as_maps=not grouping.compact)
         self._panes = None
         if keeps_panes(grouping):
             self._panes, self.format = Panes(context.part("panes"), grouping, state.shown_to), 2

@@ -13,7 +13,7 @@ key's sizes. A key of other versions is rewritten before it is changed.
 """
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
 from typing import Any, ClassVar, TypeAlias
@@ -53,7 +53,6 @@ from pipeline.expr.tree import Expr
 from pipeline.metrics import CounterMetric
 
 _NEGATIVE, _VERSIONS = 2, 3  # in a key's sizes, after each side's live rows
-_PACKED = "in packs"
 
 Change: TypeAlias = tuple[bytes, int, Rows, bytes | None]
 """A key, a side and its rows. Once they are stored, also the other side's next entry to pair."""
@@ -67,8 +66,6 @@ class JoinNode(Node):
     shape: Shape
     band: Band | None
     where: Condition | None
-    packed: bool
-    """Its operator is `InnerJoin`."""
 
     kind = "join"
     unordered: ClassVar = {"on": "on"}
@@ -87,12 +84,8 @@ class JoinNode(Node):
         band: Band | None = None,
         nulls_equal: Collection[str] = (),
         keep: Collection[str] = (),
-        packs: bool = True,
     ) -> "JoinNode":
-        """With nothing in `on`, one task has every row. `Shape` says what `nulls_equal` and `keep` are.
-
-        Without `packs`, a join that has only equalities stores its rows as the first release did.
-        """
+        """With nothing in `on`, one task has every row. `Shape` says what `nulls_equal` and `keep` are."""
         sides = inputs[LEFT].properties, inputs[RIGHT].properties
         shape = Shape.of(name, sides, on, how, prefix, nulls_equal, keep)
         condition = Condition.of(shape, where)
@@ -102,18 +95,26 @@ class JoinNode(Node):
             band, condition = condition.split(shape)
         limited = shape.timed_by is not None and freed_sides(shape, band)[shape.timed_by]
         made = shape.output(type_name, plain=not (band or condition), limited=limited)
-        fits = how == "inner" and not any(freed_sides(shape, band)) and (not band or band.is_counted(shape))
-        return cls(name, inputs, made, shape, band, condition, fits and bool(packs or band or condition))
+        return cls(name, inputs, made, shape, band, condition)
+
+    def with_compact_state(self) -> Node:
+        shape, band = self.shape, self.band
+        fits = (
+            shape.how == "inner"
+            and not any(freed_sides(shape, band))
+            and (not band or band.is_counted(shape))
+        )
+        return replace(self, compact=True) if fits else self
 
     @property
     def _plain(self) -> bool:
-        return not (self.band or self.where or self.packed)
+        return not (self.band or self.where or self.compact)
 
     def requirements(self) -> Sequence[Requirement]:
         return self.shape.requirements(frees=any(freed_sides(self.shape, self.band)))
 
     def tables(self) -> Sequence[StateTable]:
-        if self.packed:
+        if self.compact:
             return side_tables(self.shape, ["rows"] * 2, partial(first_row, PLACE_BYTES if self.band else 0))
         if not self._plain:
             return side_tables(
@@ -153,9 +154,7 @@ class JoinNode(Node):
 
     def signature(self, names: Names) -> Mapping[str, Any]:
         limited = any(freed_sides(self.shape, self.band))
-        return self.shape.signature(
-            *self._match(), *["with a lateness limit"] * limited, *[_PACKED] * self.packed
-        )
+        return self.shape.signature(*self._match(), *["with a lateness limit"] * limited)
 
     def pins(self) -> Iterable[Pin]:
         yield from self.shape.pins()
@@ -168,7 +167,7 @@ class JoinNode(Node):
     def build(self, context: Context) -> Operator:
         if self._plain:
             return Join(context, self)
-        return (InnerJoin if self.packed else RangeJoin)(context, self, self.shape, self.band, self.where)
+        return (InnerJoin if self.compact else RangeJoin)(context, self, self.shape, self.band, self.where)
 
 
 class Join(Operator):

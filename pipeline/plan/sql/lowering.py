@@ -172,7 +172,7 @@ class Lowering:
                 within = tuple(fields[keys[name]] for name in ranked.keys if name in keys)
                 leaders = Leaders(names[ranked.call], ranked.most, within)
             named, window = self._nodes.names("aggregate"), aggregate.window
-            node = AggregateNode.of(*named, input.node, by, window, "updates", None, made, True, leaders)
+            node = AggregateNode.of(*named, input.node, by, window, "updates", None, made, leaders)
         names |= bounds | {name: fields[key] for name, key in keys.items()}
         return Stream(node, constants).on(self._nodes.add(node), names)
 

@@ -139,16 +139,7 @@ class JoinSteps(Steps[T]):
             band = None if within is None else _within(name, within, keys.inputs)
             expr = keys.where or expr
             node = JoinNode.of(
-                name,
-                type_name,
-                keys.inputs,
-                keys.on,
-                how,
-                prefix,
-                where=expr,
-                band=band,
-                keep=keys.keep,
-                packs=False,
+                name, type_name, keys.inputs, keys.on, how, prefix, where=expr, band=band, keep=keys.keep
             )
         elif within is None:
             node = TableJoinNode.of(name, type_name, keys.inputs[0], table, keys.on, how, prefix, where=expr)
