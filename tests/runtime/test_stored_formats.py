@@ -34,7 +34,7 @@ GOLDEN = Path(__file__).with_name("stored_formats.json")
 
 
 def topology():
-    top = Topology("golden")
+    top = Topology("golden", disable_rules="compact_state")  # as the first release deployed it
     orders = top.source("orders", Order, merge=Snapshot())
     entries = top.source("entries", Order, merge=Ledger(within="1h"), dedupe="1h")
     limited = orders.limit_lateness("60s")
