@@ -5,7 +5,7 @@ with its length before it and its weight after. No entry is there twice. A *slot
 """
 
 from collections.abc import Iterator, Mapping
-from itertools import compress, islice, repeat
+from itertools import compress, repeat
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from pipeline.data.binary import Cursor, sized, varint
@@ -23,14 +23,18 @@ def chosen(slots: list[int], items: Any, weights: list[int] | None, where: "Vect
     return rows if where is None else compress(rows, values(where))
 
 
-@or_compiled
-def counts_in(change: Change) -> dict[bytes, int]:
-    cursor, counts = Cursor(change), {}
-    while cursor.position < len(change):
+def _entries(change: Change) -> Iterator[tuple[bytes, int, int]]:
+    """Each with its weight, and where it starts."""
+    cursor = Cursor(change)
+    while (start := cursor.position) < len(change):
         if not (entry := cursor.blob()):
             raise DecodeError("a multiset's entry is empty")
-        counts[entry] = cursor.long()
-    return counts
+        yield entry, cursor.long(), start
+
+
+@or_compiled
+def counts_in(change: Change) -> dict[bytes, int]:
+    return {entry: weight for entry, weight, _ in _entries(change)}
 
 
 @or_compiled
@@ -40,14 +44,14 @@ def change_of(counts: Mapping[bytes, int]) -> Change:
 
 @or_compiled
 def entries_in(changes: list[Change]) -> int:
-    return sum(map(len, map(counts_in, changes)))
+    return sum(1 for change in changes for _ in _entries(change))
 
 
 @or_compiled
 def halved(change: Change) -> tuple[Change, Change]:
     """The first is empty if there are not two entries."""
-    entries = iter((counts := counts_in(change)).items())
-    return change_of(dict(islice(entries, len(counts) // 2))), change_of(dict(entries))
+    starts = [start for _, _, start in _entries(change)] or [0]
+    return change[: (middle := starts[len(starts) // 2])], change[middle:]
 
 
 class PlainCounts:
@@ -74,7 +78,7 @@ class PlainCounts:
 
     def add_changes(self, slots: list[int], changes: list[Change]) -> None:
         for slot, change in zip(slots, changes, strict=True):
-            for entry, weight in counts_in(change).items():
+            for entry, weight, _ in _entries(change):
                 self._add(slot, entry, weight)
 
     def changes(self, groups: int) -> list[Change]:
