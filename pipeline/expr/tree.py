@@ -6,10 +6,12 @@ from hashlib import blake2b
 from typing import Any
 
 from pipeline.data.fields import FieldType
-from pipeline.expr.types import Mistake, nullable
+from pipeline.expr.types import Mistake, nullable, sql_name
 
 MOST_DEPTH = 200
 MOST_TERMS = 20_000
+_FLOATS = ("real", "float")
+_SPELLED_ALIKE = {"real": _FLOATS, "float": _FLOATS, "timestamp": ("timestamp", "datetime")}
 
 
 class Expr:
@@ -93,6 +95,14 @@ def _spelled(value: Any) -> str:
     return repr(value) if isinstance(value, str | float) else f"{value}"
 
 
+def _among(args: Sequence[Expr], constant: Constant) -> str:
+    """0.5 may be a DECIMAL, a REAL or a DOUBLE. It says which, unless another argument shows that."""
+    kinds = _SPELLED_ALIKE.get((constant.type.item or constant.type).kind)
+    if not kinds or any(arg.type.kind in kinds for arg in args if not isinstance(arg, Constant)):
+        return constant.text
+    return f"{constant.text}::{sql_name(constant.type)}"
+
+
 def never(_: Iterable[bool]) -> bool:
     return False
 
@@ -128,7 +138,7 @@ class Call(Expr):
                 f"An expression may be {MOST_DEPTH} operations deep, and have {MOST_TERMS:,} terms. Compute "
                 "part of it in an earlier step."
             )
-        texts = [arg.text for arg in args]
+        texts = [_among(args, arg) if isinstance(arg, Constant) else arg.text for arg in args]
         if function.infix:
             text = f"({f' {function.name} '.join(texts)})"
         else:

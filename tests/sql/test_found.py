@@ -19,6 +19,8 @@ FOUND = [
     "SELECT {'t': ts::TIMESTAMP}.t AT TIME ZONE 'Asia/Tokyo' AS x, {'r': 0.1::REAL}.r::TEXT AS y FROM keyed",
     """SELECT "array"[1] AS x, t.array[2] AS y, {ts: ARRAY[3][1]} AS z FROM (SELECT [7, 8] AS "array") t""",
     "SELECT list(id ORDER BY id)[1] AS x, (ARRAY(SELECT c FROM bag ORDER BY c DESC))[1] AS y FROM keyed",
+    "SELECT max(if(id > 0, 0.5e0, NULL)::INT) AS x, max(if(id > 0, 0.5, NULL)::INT) AS y FROM keyed",
+    "SELECT max([TIMESTAMP '2025-01-01'][id]::TEXT), max([TIMESTAMPTZ '2025-01-01'][id]::TEXT) FROM keyed",
     # A grouping set makes null what was not.
     "SELECT id IN (SELECT c FROM bag) AS x, id > ALL (SELECT c FROM bag) AS y FROM keyed GROUP BY ROLLUP(id)",
     "SELECT id FROM keyed GROUP BY CUBE(id) HAVING id NOT IN (SELECT c FROM bag)",
