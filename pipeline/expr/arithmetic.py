@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 from pipeline.data.fields import FieldType
 from pipeline.expr.casts import EXACT, cast, coerce, fitting, is_literal, is_rounded, single
-from pipeline.expr.intervals import Interval, quotient, shifted, utc
+from pipeline.expr.intervals import Interval, quotient, shifted, shifted_in_zone, utc
 from pipeline.expr.python import call
 from pipeline.expr.tree import Constant, Expr, Function
 from pipeline.expr.types import (
@@ -142,8 +142,8 @@ def _of_times(name: str, one: Expr, other: Expr) -> Expr | None:
         case "+", "date", "time":
             return _infix(name, lambda day, clock: datetime.combine(day, clock, UTC), one, other, TIMESTAMP)
         case "+", "date" | "timestamp" | "datetime", "interval":
-            type = DATETIME if kinds[0] == "datetime" else TIMESTAMP
-            return _infix(name, shifted, cast(one, type), other, type)
+            type, shift = (DATETIME, shifted_in_zone) if kinds[0] == "datetime" else (TIMESTAMP, shifted)
+            return _infix(name, shift, cast(one, type), other, type)
         case "-", "date", "date":
             return _infix(name, lambda a, b: (a - b).days, one, other, INT)
     if name == "-" and set(kinds) <= set(MOMENTS):

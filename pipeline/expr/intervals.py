@@ -104,3 +104,10 @@ def shifted(moment: datetime, by: Interval) -> datetime:
         year, month = divmod(moment.year * 12 + moment.month - 1 + by.months, 12)
         moment = moment.replace(year, month + 1, min(moment.day, calendar.monthrange(year, month + 1)[1]))
     return moment + timedelta(by.days, 0, by.micros)
+
+
+def shifted_in_zone(moment: datetime, by: Interval) -> datetime:
+    """DuckDB moves a TIMESTAMPTZ by the hours before the months, if any part of the interval is negative."""
+    if by.months and min(by) < 0:
+        return shifted(utc(moment) + timedelta(0, 0, by.micros), Interval(by.months, by.days))
+    return shifted(moment, by)

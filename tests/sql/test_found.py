@@ -2,7 +2,8 @@
 
 import pytest
 
-from tests.sql.judging import compare
+from pipeline.testing import Driver
+from tests.sql.judging import compare, sources
 
 DESCENDING = "(FROM keyed ORDER BY id DESC)"
 FOUND = [
@@ -21,6 +22,11 @@ FOUND = [
     "SELECT list(id ORDER BY id)[1] AS x, (ARRAY(SELECT c FROM bag ORDER BY c DESC))[1] AS y FROM keyed",
     "SELECT max(if(id > 0, 0.5e0, NULL)::INT) AS x, max(if(id > 0, 0.5, NULL)::INT) AS y FROM keyed",
     "SELECT max([TIMESTAMP '2025-01-01'][id]::TEXT), max([TIMESTAMPTZ '2025-01-01'][id]::TEXT) FROM keyed",
+    "SELECT median(TIMESTAMP '1960-01-01' + id * INTERVAL 1 MICROSECOND) AS x FROM (VALUES (1), (2)) t(id)",
+    *(
+        f"SELECT {type} '2024-02-29 01:00' - INTERVAL '1 year 2 days 03:00' AS x"
+        for type in ("TIMESTAMP", "TIMESTAMPTZ")
+    ),
     # A grouping set makes null what was not.
     "SELECT id IN (SELECT c FROM bag) AS x, id > ALL (SELECT c FROM bag) AS y FROM keyed GROUP BY ROLLUP(id)",
     "SELECT id FROM keyed GROUP BY CUBE(id) HAVING id NOT IN (SELECT c FROM bag)",
@@ -54,3 +60,12 @@ FOUND = [
 def test_it_now_equals_duckdb(query):
     for _, ours, theirs in compare([query], seed=1):
         assert ours == theirs
+
+
+@pytest.mark.parametrize("text", ["\u1100\u1161\u11a8", "\U0001f1e9\U0001f1ea"])
+def test_text_whose_characters_would_fall_apart_is_not_reversed(text):
+    topology = sources()
+    topology.sql("q", "SELECT reverse(x) AS y FROM (VALUES ($text)) t(x)", {"text": text}).materialize("out")
+    driver = Driver(topology)
+    assert driver.rows("out") == []
+    assert "cannot be reversed" in driver.dead_letters()[0].error

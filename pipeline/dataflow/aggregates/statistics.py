@@ -62,8 +62,7 @@ class StdDev(Variance):
 
 def _between_moments(low: Any, high: Any, part: float) -> datetime:
     low, high = (to_micros(_moment(each)) for each in (low, high))
-    exact = low + (high - low) * Fraction(part)
-    return from_micros(int(exact + Fraction(1 if exact > 0 else -1, 2)))
+    return from_micros(low + int((high - low) * Fraction(part) + Fraction(1, 2)))
 
 
 def _moment(value: date | time) -> datetime:

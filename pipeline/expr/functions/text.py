@@ -127,6 +127,10 @@ def _reverse(text: str) -> str:
     for each in text:
         if each == "\u200d" or "\U0001f1e6" <= each <= "\U0001f1ff" or "\U0001f3fb" <= each <= "\U0001f3ff":
             raise ValueError("text with joined emoji cannot be reversed")
+        if each >= "\u1100" and unicodedata.name(each, "").startswith(
+            ("HANGUL JUNGSEONG", "HANGUL JONGSEONG")
+        ):
+            raise ValueError("text with Hangul in separate letters cannot be reversed")
         if clusters and (
             clusters[-1] + each == "\r\n" or (clusters[-1] >= " " and unicodedata.category(each)[0] == "M")
         ):
