@@ -152,7 +152,8 @@ import os
 from pipeline import Append, Topology
 from tests.deploy.store import Mail, Order
 
-topology = Topology("mails")
+# So that the source commits before the step that dies has its rows.
+topology = Topology("mails", disable_rules="local_shuffle")
 orders = topology.source("orders", Order, merge=Append())
 large = orders.distinct("each").filter(lambda order: order.amount >= {least})
 large.materialize("large")
