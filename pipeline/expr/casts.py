@@ -14,7 +14,7 @@ from uuid import UUID
 
 from pipeline.data.fields import MAX_PRECISION, FieldType
 from pipeline.expr import types
-from pipeline.expr.intervals import parse_interval, utc
+from pipeline.expr.intervals import instant, parse_interval, utc, zone_names
 from pipeline.expr.python import FAILURES, attempt, call
 from pipeline.expr.tree import Call, Constant, Expr, Function
 from pipeline.expr.types import Mistake, common, same, sql_name, whole_digits
@@ -27,9 +27,11 @@ _SINGLE = struct.Struct("f")
 _DIGITS = r"\d+(?:_\d+)*"
 _NUMBER = re.compile(rf"[+-]?(?:{_DIGITS}(?:\.(?:{_DIGITS})?)?|\.{_DIGITS})(?:[eE][+-]?\d{{1,4}})?", re.ASCII)
 _CLOCK = r"(\d\d?):(\d\d?)(?::(\d\d?)(?:\.(\d*))?)?"
+_OFFSET = r"Z|(?: UTC| GMT)?([+-])(\d\d)(?::?(\d\d)(?::(\d\d))?)?"
 _MOMENT = re.compile(
-    rf"(\d{{4}})([-/])(\d\d?)\2(\d\d?)(?:[ T]+{_CLOCK}(?:Z| UTC|([+-])(\d\d):?(\d\d)?)?)?", re.ASCII
+    rf"(\d{{4}})([-/])(\d\d?)\2(\d\d?)(?:[ T]+{_CLOCK}(?:{_OFFSET}| UTC| (\S+))?)?", re.ASCII
 )
+_TIME = re.compile(rf"{_CLOCK}(?:{_OFFSET})?", re.ASCII)
 _TRUTHS = dict.fromkeys(("true", "t", "yes", "y", "1"), True) | dict.fromkeys(
     ("false", "f", "no", "n", "0"), False
 )
@@ -102,15 +104,19 @@ def _moment(text: str, *, zoned: bool = False, clock: bool = True) -> datetime:
         datetime(int(found[1]), int(found[3]), int(found[4]), tzinfo=UTC),
         _clock(found.groups()[4:8]),
     )
-    offset = timedelta(hours=int(found[10] or 0), minutes=int(found[11] or 0)) * zoned
-    return day + since * clock + (offset if found[9] == "-" else -offset)
+    sign, hours, minutes, seconds, zone = found.groups()[8:]
+    if zone and zone.lower() not in zone_names():
+        raise ValueError("what follows the time is no time zone, such as +01 or Europe/Paris. Use strptime")
+    if zone and zoned:
+        return instant(zone, day + since)
+    offset = timedelta(hours=int(hours or 0), minutes=int(minutes or 0), seconds=int(seconds or 0)) * zoned
+    return day + since * clock + (offset if sign == "-" else -offset)
 
 
 def _time(text: str) -> time:
-    if (
-        not (found := re.fullmatch(_CLOCK, text.strip(_SPACE), re.ASCII))
-        or (since := _clock(found.groups())).days
-    ):
+    if _MOMENT.fullmatch(text := text.strip(_SPACE)):
+        return _moment(text).time()
+    if not (found := _TIME.fullmatch(text)) or (since := _clock(found.groups())).days:
         raise ValueError("the text is not a time of day, such as 23:59:59")
     return (datetime.min + since).time()
 

@@ -4,7 +4,9 @@ import calendar
 import re
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
+from functools import lru_cache
 from typing import NamedTuple
+from zoneinfo import ZoneInfo, available_timezones
 
 SECOND, HOUR, DAY = 1_000_000, 3_600_000_000, 86_400_000_000
 
@@ -67,24 +69,35 @@ _SHORT = {
 }
 _SPELLINGS = {short: unit for unit, shorts in _SHORT.items() for short in shorts.split()}
 _SPELLINGS |= {f"{unit}s": unit for unit in UNITS}
-_TERM = re.compile(r" *([+-]?\d+) *([a-z]+) *| *(-?)(\d+):(\d\d)(?::(\d\d(?:\.\d{1,6})?))? *$", re.ASCII)
+_TERM = re.compile(
+    r" *([+-]?\d+(?:\.\d{1,6})?) *([a-z]+) *| *(-?)(\d+):(\d\d)(?::(\d\d(?:\.\d{1,6})?))? *$", re.ASCII
+)
 
 
 def unit_name(text: str) -> str:
     return _SPELLINGS.get(text.lower(), text.lower())
 
 
+def _counted(unit: Interval, count: Decimal) -> Interval:
+    if count == int(count):
+        return unit.times(int(count))
+    if unit.months:
+        raise ValueError("an INTERVAL takes whole months and years")
+    days = int(count * unit.days)
+    return Interval(0, days, int(count * unit.length) - days * DAY)
+
+
 def parse_interval(text: str) -> Interval:
     total, at, text = Interval(), 0, text.lower()
     while (term := _TERM.match(text, at)) and (not term[2] or unit_name(term[2]) in UNITS):
         if term[2]:
-            total = total.plus(UNITS[unit_name(term[2])].times(int(term[1])))
+            total = total.plus(_counted(UNITS[unit_name(term[2])], Decimal(term[1])))
         else:
             micros = (int(term[4]) * 60 + int(term[5])) * 60 * SECOND + int(Decimal(term[6] or 0) * SECOND)
             total = total.plus(Interval(0, 0, -micros if term[3] else micros))
         if (at := term.end()) == len(text):
             return total
-    raise ValueError("the text is not an INTERVAL in whole units, such as '1 day 90 minutes'")
+    raise ValueError("the text is not an INTERVAL, such as '1 day 90 minutes'")
 
 
 def quotient(one: int, other: int) -> int:
@@ -111,3 +124,24 @@ def shifted_in_zone(moment: datetime, by: Interval) -> datetime:
     if by.months and min(by) < 0:
         return shifted(utc(moment) + timedelta(0, 0, by.micros), Interval(by.months, by.days))
     return shifted(moment, by)
+
+
+@lru_cache(maxsize=1)
+def zone_names() -> dict[str, str]:
+    return {name.lower(): name for name in available_timezones() - {"localtime"}}
+
+
+@lru_cache(maxsize=1024)
+def _zone(name: str) -> ZoneInfo:
+    if name.lower() not in zone_names():
+        raise ValueError("there is no such time zone")
+    return ZoneInfo(zone_names()[name.lower()])
+
+
+def local_time(zone: str, moment: datetime) -> datetime:
+    return moment.astimezone(_zone(zone)).replace(tzinfo=UTC, fold=0)
+
+
+def instant(zone: str, moment: datetime) -> datetime:
+    """A local time that happens twice is the later, and one that is skipped is moved on."""
+    return max(utc(utc(moment).replace(tzinfo=_zone(zone), fold=fold)) for fold in (0, 1))

@@ -110,6 +110,8 @@ class Computed:
     def add(self, expr: Expr) -> str:
         """Its name follows from the expression, so that it does not depend on the order of the columns."""
         name = f"_{self._side}{expr.digest}"
+        if self._columns.get(name, expr).type.kind != expr.type.kind:  # 0.5 and 0.5e0 have one text
+            name += expr.type.kind
         if name not in self._columns:
             self._columns[name] = as_column(expr)
             self.hidden.append(name)

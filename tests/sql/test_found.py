@@ -1,9 +1,13 @@
 """Queries that once differed from DuckDB, each cut down to its cause."""
 
+from decimal import Decimal
+from typing import Literal
+
 import pytest
 
+from pipeline import Sum, Topology, record
 from pipeline.testing import Driver
-from tests.sql.judging import compare, sources
+from tests.sql.judging import Bag, compare, sources
 
 DESCENDING = "(FROM keyed ORDER BY id DESC)"
 FOUND = [
@@ -27,6 +31,15 @@ FOUND = [
         f"SELECT {type} '2024-02-29 01:00' - INTERVAL '1 year 2 days 03:00' AS x"
         for type in ("TIMESTAMP", "TIMESTAMPTZ")
     ),
+    "SELECT string_split(s, '') AS x FROM keyed UNION ALL SELECT string_split('', '')",
+    # Text that was read as no time, or as another.
+    "SELECT TRY_CAST(t AS TIMESTAMPTZ), TRY_CAST(t AS TIMESTAMP), TRY_CAST(t AS DATE), TRY_CAST(t AS TIME)"
+    " FROM (SELECT '2025-10-26 02:30:00' || unnest([' utc', ' Europe/Paris', ' GMT+05:00', '-02:00:30']) t)",
+    "SELECT TRY_CAST(t AS TIME) AS x FROM unnest(['12:00:00Z', '12:00:00.5-0230', '12:00:00 PM']) u(t)",
+    "SELECT epoch(TRY_CAST(t AS INTERVAL)) AS x, day(TRY_CAST(t AS INTERVAL)) AS y"
+    " FROM unnest(['1.5 hours', '0.25 seconds', '-1.5 days', '1.5 weeks 36.5 hours']) u(t)",
+    "SELECT try_strptime(t, '%H:%M %p') AS x, try_strptime(t[:5], '%I:%M') AS y"
+    " FROM unnest(['01:30 PM', '12:30 AM', '12:30 PM']) u(t)",
     # A grouping set makes null what was not.
     "SELECT id IN (SELECT c FROM bag) AS x, id > ALL (SELECT c FROM bag) AS y FROM keyed GROUP BY ROLLUP(id)",
     "SELECT id FROM keyed GROUP BY CUBE(id) HAVING id NOT IN (SELECT c FROM bag)",
@@ -69,3 +82,25 @@ def test_text_whose_characters_would_fall_apart_is_not_reversed(text):
     driver = Driver(topology)
     assert driver.rows("out") == []
     assert "cannot be reversed" in driver.dead_letters()[0].error
+
+
+def test_an_enum_orders_its_own_distinct_values():
+    @record("found.Ticket")
+    class Ticket:
+        level: Literal["low", "high"]
+
+    topology = sources()
+    topology.source("tickets", Ticket)
+    topology.sql("q", "SELECT string_agg(DISTINCT level ORDER BY level) AS x FROM tickets").materialize("out")
+    driver = Driver(topology)
+    for level in "low", "high", "low":
+        driver.append("tickets", Ticket(level=level))
+    assert driver.rows("out") == [{"x": "high,low"}]
+
+
+def test_a_steps_expressions_that_differ_only_in_type_stay_apart():
+    topology = Topology("found")
+    topology.source("bag", Bag).aggregate("sums", x=Sum("0.1"), y=Sum("0.1e0")).materialize("out")
+    driver = Driver(topology)
+    driver.append("bag", Bag(a=1, c=1, s=None, d=None))
+    assert driver.rows("out") == [{"x": Decimal("0.1"), "y": 0.1}]

@@ -71,6 +71,9 @@ def test_a_subquery_sees_the_row_that_won_a_tie(rows):
         ("ts::DATE = current_date AND a IS NULL", [0, 1, 2, 3, 4, 5, 6]),
         ("ts::DATE < current_date", []),
         ("id IN (SELECT id FROM keyed WHERE ts > now())", [0, 1]),
+        ("if(a IS NULL, DATE '9999-12-31', ts::DATE) >= current_date", [0, 1, 2, 3, 4, 5, 6]),
+        ("now() - if(a IS NULL, DATE '9999-12-31', ts) < INTERVAL 7 DAY", [0, 1, 2, 3, 4, 5, 6]),
+        ("if(a IS NULL, DATE '0001-01-01', ts) < now() + INTERVAL 7 DAY", [0, 1, 2, 3, 4, 5, 6]),
     ],
 )
 def test_rows_enter_and_leave_as_the_clock_moves(condition, minutes):

@@ -3,17 +3,29 @@
 import calendar
 from collections.abc import Callable
 from datetime import UTC, date, datetime, time, timedelta
-from functools import lru_cache, partial
+from functools import partial
 from operator import attrgetter
 from typing import Any
-from zoneinfo import ZoneInfo, available_timezones
 
 from pipeline.data.scalars import EPOCH, MICROSECOND
 from pipeline.errors import suggest
 from pipeline.expr.arithmetic import arithmetic
 from pipeline.expr.casts import cast, coerce, is_literal, round_away, unify
 from pipeline.expr.functions.registry import Timestamp, apply, fixed, function, generic
-from pipeline.expr.intervals import DAY, HOUR, SECOND, UNITS, Interval, quotient, shifted, unit_name, utc
+from pipeline.expr.intervals import (
+    DAY,
+    HOUR,
+    SECOND,
+    UNITS,
+    Interval,
+    instant,
+    local_time,
+    quotient,
+    shifted,
+    unit_name,
+    utc,
+    zone_names,
+)
 from pipeline.expr.python import call
 from pipeline.expr.tree import Constant, Expr, Function
 from pipeline.expr.types import (
@@ -237,34 +249,13 @@ for _name in ("year", "month", "week", "day", "hour", "minute", "second", "milli
     generic(f"to_{_name}s", "any")(partial(interval, _name))
 
 
-@lru_cache(maxsize=1)
-def _zone_names() -> dict[str, str]:
-    return {name.lower(): name for name in available_timezones() - {"localtime"}}
-
-
-@lru_cache(maxsize=1024)
-def _zone(name: str) -> ZoneInfo:
-    if name.lower() not in _zone_names():
-        raise ValueError("there is no such time zone")
-    return ZoneInfo(_zone_names()[name.lower()])
-
-
-def _local(zone: str, moment: datetime) -> datetime:
-    return moment.astimezone(_zone(zone)).replace(tzinfo=UTC, fold=0)
-
-
-def _instant(zone: str, moment: datetime) -> datetime:
-    """A local time that happens twice is the later, and one that is skipped is moved on."""
-    return max(utc(utc(moment).replace(tzinfo=_zone(zone), fold=fold)) for fold in (0, 1))
-
-
 @generic("timezone", TEXT, "any")
 def _timezone(zone: Expr, value: Expr) -> Expr:
-    if isinstance(zone, Constant) and zone.value is not None and zone.value.lower() not in _zone_names():
-        near = suggest(zone.value, sorted(_zone_names().values()))
+    if isinstance(zone, Constant) and zone.value is not None and zone.value.lower() not in zone_names():
+        near = suggest(zone.value, sorted(zone_names().values()))
         raise Mistake(
             f"There is no time zone {zone.text}. {near if len(near) < 80 else 'Use one like Europe/Paris.'}"
         )
     if value.type.kind == "datetime":
-        return call(Function("local_time", _local), [zone, value], TIMESTAMP)
-    return call(Function("instant", _instant), [zone, _moment(value)], DATETIME)
+        return call(Function("local_time", local_time), [zone, value], TIMESTAMP)
+    return call(Function("instant", instant), [zone, _moment(value)], DATETIME)

@@ -86,9 +86,9 @@ def _read(text: str, format: str) -> datetime:
 @generic("strptime", TEXT, TEXT)
 def _strptime(text: Expr, format: Expr) -> Expr:
     codes = _codes(format, "Y y m d j H I M S f p z b B a A % -d -m -H -I -M -S")
-    plain = "".join(
-        f"%{p[-1]}" if at % 2 else p for at, p in enumerate(parts_of(fixed(format, "The format")))
-    )
+    hour = dict.fromkeys("HI", "I" if "p" in codes else "H")  # Python heeds %p only with %I, and assumes AM
+    parts = enumerate(parts_of(fixed(format, "The format")))
+    plain = "".join(f"%{hour.get(p[-1], p[-1])}" if at % 2 else p for at, p in parts)
     return call(
         Function("strptime", _read), [text, Constant(plain, TEXT)], DATETIME if "z" in codes else TIMESTAMP
     )

@@ -161,7 +161,7 @@ def _ends_with(text: str, part: str) -> bool:
 
 
 def _split(text: str, separator: str | None) -> list[str]:
-    return text.split(separator) if separator else (separator is not None and list(text)) or [text]
+    return [text] if separator is None else text.split(separator) if separator else list(text)
 
 
 @generic("string_split str_split split string_to_array", TEXT, TEXT)

@@ -144,6 +144,7 @@ def _quantile(continuous: bool | None, call: Request) -> Expr:
 
 def _list(call: Request, limit: int | None = None) -> Expr:
     [value] = call.takes(1)
+    value = sortable(value) if call.distinct and call.order else value
     if call.distinct and any(term.expr != value for term in call.order):
         raise Mistake(f"With DISTINCT, {call.name} can be ordered only by its own argument.")
 

@@ -1,10 +1,12 @@
 """now() in a filter. A comparison is solved for the clock, which gives when each row enters or leaves."""
 
+from datetime import UTC, datetime
+
 from pipeline.expr.arithmetic import arithmetic, negate
 from pipeline.expr.casts import cast
 from pipeline.expr.functions.registry import apply
 from pipeline.expr.intervals import Interval
-from pipeline.expr.logic import MIRRORED, and_, conjuncts
+from pipeline.expr.logic import MIRRORED, and_, case, compare, conjuncts
 from pipeline.expr.tree import Call, Constant, Expr, Function, operands
 from pipeline.expr.types import BOOL, DATETIME, INTERVAL, MOMENTS, Mistake
 
@@ -12,6 +14,7 @@ NOW = Call(Function("now"), [], DATETIME)
 ENTERS, LEAVES = Function("now() >="), Function("now() <")
 
 _TICK, _DAY = Constant(Interval(0, 0, 1), INTERVAL), Constant(Interval(0, 1), INTERVAL)
+_PAST, _FUTURE = (Constant(datetime(year, 1, 1, tzinfo=UTC), DATETIME) for year in (500, 9500))
 _UNSOLVED = (
     "now() can only be compared with a row's own time, in a condition that is joined to the others by AND, "
     "as "
@@ -34,6 +37,11 @@ def _fixed(span: Expr) -> Expr:
     if not (isinstance(span, Constant) and isinstance(span.value, Interval)) or span.value.months:
         raise Mistake(_UNSOLVED)
     return span
+
+
+def _with_room(time: Expr) -> Expr:
+    """9999-12-31 often stands for never, and cannot be moved on. No clock tells it from a nearer time."""
+    return case([(compare(">", time, _FUTURE), _FUTURE), (compare("<", time, _PAST), _PAST)], time)
 
 
 def _first_reaching(moving: Expr, value: Expr) -> Expr:
@@ -64,12 +72,13 @@ def _solved(name: str, moving: Expr, value: Expr) -> Expr:
             raise Mistake(_UNSOLVED)
         span = Constant(Interval(0, 0, value.value), INTERVAL, value.parameter)
         if has_clock(ends[0]):
-            return _solved(name, ends[0], arithmetic("+", ends[1], span))
-        return _solved(MIRRORED[name], ends[1], arithmetic("+", ends[0], negate(span)))
+            return _solved(name, ends[0], arithmetic("+", _with_room(ends[1]), span))
+        return _solved(MIRRORED[name], ends[1], arithmetic("+", _with_room(ends[0]), negate(span)))
     if moving.type.kind not in MOMENTS:
         raise Mistake(_UNSOLVED)
     value = cast(value, DATETIME)
-    reaches, passes = (_first_reaching(moving, each) for each in (value, arithmetic("+", value, _TICK)))
+    reaches = value if moving is NOW else _first_reaching(moving, _with_room(value))
+    passes = _first_reaching(moving, arithmetic("+", _with_room(value), _TICK))
     enters, leaves = {"=": (reaches, passes), ">=": (reaches, None), ">": (passes, None)}.get(
         name, (None, reaches if name == "<" else passes)
     )
