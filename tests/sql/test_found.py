@@ -40,6 +40,12 @@ FOUND = [
     " FROM unnest(['1.5 hours', '0.25 seconds', '-1.5 days', '1.5 weeks 36.5 hours']) u(t)",
     "SELECT try_strptime(t, '%H:%M %p') AS x, try_strptime(t[:5], '%I:%M') AS y"
     " FROM unnest(['01:30 PM', '12:30 AM', '12:30 PM']) u(t)",
+    *(
+        f"SELECT quantile_cont(x::DECIMAL({digits}, 2), 0.3) AS q, median(-x::DECIMAL({digits}, 2)) AS m"
+        " FROM (VALUES (1), (1), (2.25), (2.25), (2.25)) t(x)"
+        " UNION ALL SELECT NULL, median(x) FROM (VALUES (-0.01), (-0.02)) t(x)"
+        for digits in (9, 38)
+    ),
     # A grouping set makes null what was not.
     "SELECT id IN (SELECT c FROM bag) AS x, id > ALL (SELECT c FROM bag) AS y FROM keyed GROUP BY ROLLUP(id)",
     "SELECT id FROM keyed GROUP BY CUBE(id) HAVING id NOT IN (SELECT c FROM bag)",

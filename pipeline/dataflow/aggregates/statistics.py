@@ -14,6 +14,8 @@ from pipeline.dataflow.aggregates.layout import Column, Group, Layout
 from pipeline.durations import EPOCH, from_micros, to_micros
 from pipeline.errors import DefinitionError
 
+_WIDEST_IN_FLOATS = 18  # the digits of a decimal that DuckDB interpolates as a float
+
 
 @dataclass(frozen=True, repr=False)
 class Variance(BuiltIn):
@@ -77,7 +79,11 @@ def _interpolation(type: FieldType) -> tuple[FieldType, Callable[[Any, Any, floa
 
     def between_decimals(low: Any, high: Any, part: float) -> Any:
         low, high = decimals.integers([low, high])
-        return decimals.total(int(low + Fraction((high - low) * part)))
+        if type.precision > _WIDEST_IN_FLOATS or not part:
+            found = low + int((high - low) * part)
+        else:
+            found = int(float(low + (high - low) * Fraction(part)))
+        return decimals.total(min(max(found, low), high))
 
     match type.kind:
         case "int" | "float":
