@@ -20,7 +20,15 @@ from pipeline.kafka.registry import open_registry
 from pipeline.kafka.schemas import TopicSchemas, schemas_topic
 from pipeline.kafka.specs import message_limit, tombstone_life
 from pipeline.notify.worker import SchemaPublished
-from pipeline.plan.edits import PlanChanged, check_edit, is_barred, is_superseded, next_revision, with_fills
+from pipeline.plan.edits import (
+    PlanChanged,
+    check_edit,
+    is_barred,
+    is_superseded,
+    next_revision,
+    rebuild_advice,
+    with_fills,
+)
 from pipeline.plan.planner import Plan
 from pipeline.plan.staleness import changes_in
 from pipeline.plan.stored import Revision
@@ -32,7 +40,7 @@ from pipeline.runtime.incarnations import Incarnations
 from pipeline.runtime.moves import moved_inputs, post_moves
 from pipeline.runtime.needs import Need, check_room, needs, output_types, published_types
 from pipeline.runtime.samples import mark_stale
-from pipeline.runtime.stored_plan import FORMAT, PLAN, StoredPlan, read_plan
+from pipeline.runtime.stored_plan import FORMAT, PLAN, StoredPlan, read_plan, unplanned_state
 from pipeline.runtime.subjects import register_frames
 from pipeline.settings import Settings
 
@@ -226,8 +234,8 @@ def _deploy(
     frames = register_frames(plan, registry)
     topics = _create(cluster, settings, wanted)
     configs = _inspect(cluster, wanted, topics, in_use=before is not None)
-    if store and before is None:
-        _refuse_state_with_no_plan(cluster, plan, [topics[stage.changelog] for stage in plan.stages.values()])
+    if store:
+        _refuse_state_with_no_plan(cluster, plan, before)
 
     own = [node.type for node in plan.sources.values() if not node.external]
     for type in (*published_types(plan, schemas), *own) if store else ():
@@ -266,13 +274,13 @@ def _deploy(
     return RuntimeContext(plan, settings, cluster, deployment, stored, safe_for, incarnations, announce)
 
 
-def _refuse_state_with_no_plan(cluster: Cluster, plan: Plan, changelogs: list[TopicInfo]) -> None:
+def _refuse_state_with_no_plan(cluster: Cluster, plan: Plan, before: StoredPlan | None) -> None:
     """Only the stored plan says what the state means, and how it is laid out."""
-    partitions = [(topic.name, number) for topic in changelogs for number in range(topic.partitions)]
-    starts, ends = cluster.offsets(partitions, "start"), cluster.offsets(partitions, "end")
-    if written := [topic for topic, number in partitions if ends[topic, number] > starts[topic, number]]:
-        if read_plan(cluster, plan) is not None:
+    if written := unplanned_state(cluster, plan, before):
+        if read_plan(cluster, plan) != before:
             raise _Overtaken
+        if before is not None:
+            raise PlanChanged(f"Topic {written[0]} holds the state of a removed step. {rebuild_advice(plan)}")
         raise PlanChanged(
             f"Topic {written[0]} holds state, but {plan.control} has lost the plan that says how to read it. "
             "Raise the topology's `version`, or run `pipeline reset`, to compute the results again."

@@ -45,3 +45,16 @@ def as_stored(cluster: Cluster, plan: Plan) -> Plan:
     """With the names and shuffles that its deployment has."""
     stored = read_plan(cluster, plan)
     return plan.following(stored.revision if stored else None)
+
+
+def unplanned_state(cluster: Cluster, plan: Plan, stored: StoredPlan | None) -> list[str]:
+    """The plan's changelogs that hold state, though the stored plan does not know them.
+
+    The first release dropped a removed step from its plan. What `to_commands` has sent is right to keep.
+    """
+    known = stored.every_topic if stored else {}
+    changelogs = (stage.changelog for stage in plan.stages.values() if not stage.nodes[0].starts_anywhere)
+    topics = cluster.describe([name for name in changelogs if name not in known]).values()
+    partitions = [(topic.name, number) for topic in topics for number in range(topic.partitions)]
+    starts, ends = cluster.offsets(partitions, "start"), cluster.offsets(partitions, "end")
+    return sorted({at[0] for at in partitions if ends[at] > starts[at]})

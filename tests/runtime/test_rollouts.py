@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from threading import Barrier
 
 import pytest
+from msgspec.structs import replace
 
 from pipeline import PlanChanged
 from pipeline.plan.rules import RULES
@@ -108,6 +109,24 @@ def test_state_whose_plan_has_been_deleted_is_refused_until_a_reset(code):
         start(shop)
     shop.command("reset", "--yes")
     shop.catch_up()
+    assert shop.rows("again") == [{"group": "a", "total": 1}]
+
+
+def test_the_state_of_a_step_that_the_stored_plan_has_forgotten_is_not_opened(code):
+    """The first release dropped a removed step from its plan, and left its topics."""
+    shop = code()
+    publish(shop, 1)
+    shop.catch_up()
+
+    def forget(found):
+        topics = {name: topic for name, topic in found.topics.items() if not name.endswith(".state")}
+        return replace(found, topics=topics, steps=replace(found.steps, steps={}))
+
+    PLAN.update(shop.cluster, shop.plan.control, shop.plan.worker_prefix, forget)
+    with pytest.raises(PlanChanged, match=r"holds the state of a removed step.*pipeline deploy"):
+        start(shop)
+    shop.command("deploy", "--yes")
+    assert live_plan(shop.cluster, shop.plan).generation == 2
     assert shop.rows("again") == [{"group": "a", "total": 1}]
 
 

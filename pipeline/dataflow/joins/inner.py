@@ -111,7 +111,7 @@ class InnerJoin(Operator):
             key, pending = lefts.popitem()
             run, gone = bytes(pending), None
             if key in rights and key in retracted:
-                rows = list(zip(*read_run(merged(run))[1:], strict=True))
+                rows = list(zip(*read_run(_as_in(run, merged(run)))[1:], strict=True))
                 gone, run = (_run_of([row for row in rows if row[1] * sign > 0]) for sign in (-1, 1))
             changes.append((key, LEFT, run))
             if key in rights:
@@ -179,6 +179,8 @@ class InnerJoin(Operator):
                     if not (other := staged(theirs, other)):
                         steps += count
                         continue
+                    if count > 1 and not self._band:
+                        live = _as_in(run, live)
                     taken, over = self._pair(walk := _Walk(side, key, live), other, room - steps)
                     steps += taken if taken > count else count
                     if over:
@@ -302,8 +304,16 @@ def _run_of(rows: list[tuple[bytes, int]]) -> bytes:
     return write_run(0, [item for item, _ in rows], [weight for _, weight in rows])
 
 
+def _as_in(run: bytes, net: bytes) -> bytes:
+    """`net`, which is merged and has only items of `run`, in the order in which those came."""
+    if len(net) == len(run) and net == merged(run):
+        return run
+    weights = dict(zip(*read_run(net)[1:], strict=True))
+    return _run_of([(item, weights.pop(item)) for item in read_run(run)[1] if item in weights])
+
+
 def _halves(run: bytes) -> tuple[bytes, bytes]:
-    _, items, weights = read_run(merged(run))
+    _, items, weights = read_run(_as_in(run, merged(run)))
     half = len(items) // 2
     return write_run(0, items[:half], weights[:half]), write_run(0, items[half:], weights[half:])
 

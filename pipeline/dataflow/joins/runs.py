@@ -114,9 +114,9 @@ def pair_runs(
 ) -> tuple[int, int, int]:
     """Add our rows, their partners among the live ones of `theirs`, and each pair's weight, to three lists.
 
-    `ours` is merged. `reach` is from their places to ours, or None if items have none. It starts at one of
-    their items and one of ours, and stops once it has added `room` pairs, or more than `room_bytes`. Returns
-    the two items to go on from, of which the first may be DONE, and the bytes that it added.
+    `reach` is from their places to ours, or None if items have none. With one, `ours` is merged. It starts at
+    one of their items and one of ours, and stops once it has added `room` pairs, or more than `room_bytes`.
+    Returns the two items to go on from, of which the first may be DONE, and the bytes that it added.
     """
     (_, items, weights), (_, others, copies) = read_run(ours), read_run(theirs)
     (low, high), width = reach or (None, None), 0 if reach is None else PLACE_BYTES

@@ -20,6 +20,7 @@ from pipeline.runtime.generations import Candidate, Generations, Rebuild, Replay
 from pipeline.runtime.incarnations import Incarnations, TopicChanged
 from pipeline.runtime.needs import check_room, check_schemas, needs
 from pipeline.runtime.staleness import code_changes
+from pipeline.runtime.stored_plan import unplanned_state
 
 
 class Options(NamedTuple):
@@ -54,6 +55,8 @@ def _faults(cluster: Cluster, plan: Plan, generation: Generation) -> Iterator[st
     except TopicChanged as change:
         yield change.fault
         return
+    for topic in unplanned_state(cluster, plan, generation.stored):
+        yield f"Topic {topic} holds the state of a removed step"
     positions = {at: n for at, n in generation.snapshot().positions.items() if n and at[0] in plan.sources}
     if not plan.backfilling:
         for (topic, number), oldest in cluster.offsets(positions, "start").items():
