@@ -113,11 +113,10 @@ def test_a_zombie_changes_nothing_unless_fencing_is_switched_off(crew, trade, fe
         zombie.wait_for(trade.differences, "rows that were right to go wrong")
 
 
-def test_a_zombie_that_wakes_with_old_rows_in_hand_writes_none_to_postgresql(
-    deployment, postgres_url, monkeypatch
-):
-    monkeypatch.setenv("SMALL_SINK", postgres_url)
-    crew = Crew(tally := deployment(TALLY, partitions=1, kafka={"session.timeout.ms": "4000"}))
+def test_a_zombie_that_wakes_with_old_rows_in_hand_writes_none_to_postgresql(deployment, postgres_url):
+    # Its other table is there too. Frozen in the midst of a write, it would hold SQLite's lock for ever.
+    tally = deployment(TALLY, partitions=1, sink=postgres_url, kafka={"session.timeout.ms": "4000"})
+    crew = Crew(tally)
     publish(tally, range(10))
     zombie = crew.start()
     crew.wait_until_caught_up()
