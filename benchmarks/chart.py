@@ -56,7 +56,8 @@ def _panels(results: Results) -> Iterator[tuple[str, dict[str, list[float]]]]:
             }
             yield f"{title}: {len(queries)} queries", means
     for workload in WORKLOADS.values():
-        found = {name: results.measured(workload.name, name) for name in workload.contenders}
+        ours = results.measured(workload.name, OURS)
+        found = {name: results.beside(ours, workload.name, name) for name in workload.contenders}
         bars = {name: series.values("per_cpu") for name, series in found.items() if series}
         if bars and workload.peers and not workload.paced:
             yield workload.title, bars

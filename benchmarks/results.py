@@ -59,3 +59,8 @@ class Results(msgspec.Struct):
         """The series, if any round of it counted."""
         series = self.workloads.get(workload, {}).get(name)
         return series if series and series.rounds else None
+
+    def beside(self, ours: Series | None, workload: str, name: str) -> Series | None:
+        """The series, if it was measured as `ours` was. A machine's speed varies from day to day."""
+        series = self.measured(workload, name)
+        return series if series and ours and series.setting == ours.setting else None

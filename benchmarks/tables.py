@@ -57,13 +57,10 @@ def _marks(results: Results, *series: Series | None) -> str:
 
 def speedups(results: Results, suite: str, peer: str) -> dict[str, float]:
     """Our events a CPU-second over the peer's, for each query that both have run."""
-    pairs = {
-        each.query: [results.measured(each.name, name) for name in (OURS, peer)] for each in SUITES[suite]
-    }
     return {
-        query: ours.median("per_cpu") / theirs.median("per_cpu")
-        for query, (ours, theirs) in pairs.items()
-        if ours and theirs
+        each.query: ours.median("per_cpu") / theirs.median("per_cpu")
+        for each in SUITES[suite]
+        if (ours := results.measured(each.name, OURS)) and (theirs := results.beside(ours, each.name, peer))
     }
 
 
@@ -102,7 +99,7 @@ def _contest(workload: Workload, results: Results) -> Iterator[str]:
         if series := results.measured(workload.name, name):
             row = [CONTENDERS[name].title + _marks(results, series), _size(series)]
             row += [*(_spread(series, figure) for figure in columns.values()), *_broker(series)]
-            if ours and name != OURS:
+            if ours and name != OURS and results.beside(ours, workload.name, name):
                 row.append(", ".join(f"{ours.median(each) / series.median(each):.2f}" for each in compared))
             rows.append(row)
     yield from _table(workload.title, ["", "Records", *columns, *_BROKER, ratio], rows)
@@ -111,7 +108,7 @@ def _contest(workload: Workload, results: Results) -> Iterator[str]:
 def _growth(results: Results, label: str, name: str, base: str) -> Iterator[list[str]]:
     """One of our measurements beside a smaller one."""
     if series := results.measured(name, OURS):
-        smaller = results.measured(base, OURS)
+        smaller = results.beside(series, base, OURS)
         times = f"{series.median('cpu') / smaller.median('cpu'):.2f}" if smaller else ""
         costs = [_spread(series, "per_cpu"), _spread(series, "peak_mb"), *_broker(series)]
         yield [label + _marks(results, series), _size(series), *costs, times]

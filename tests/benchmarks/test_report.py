@@ -16,12 +16,17 @@ def series(*cpu, records=1_000_000, peak_mb=100, **more):
     return Series(records, "in a test", {"library": "1.0"}, rounds)
 
 
+def earlier(measured):
+    return replace(measured, setting="earlier")
+
+
 def results():
     broken = Series(1_000_000, "in a test", failures=["a | b <c>"])
     window = {
         "pipeline": series(1, 2, 4),
         "bytewax": series(5),
-        "quix": replace(series(10, records=250_000), setting="earlier"),
+        "quix": series(10, records=250_000),
+        "bare": earlier(series(1)),
         "faust": broken,
     }
     state = {
@@ -41,6 +46,8 @@ def results():
         "q4": {"pipeline": series(1), "flink": series(8), "pathway": series(3)},
         "q5": {"pipeline": series(1), "flink": broken},
         "q4-tenfold": {"pipeline": series(10.5, records=10_000_000)},
+        "q9": {"pipeline": series(1), "flink": earlier(series(4))},
+        "q9-tenfold": {"pipeline": earlier(series(20, records=10_000_000))},
     }
     shared = {
         "workers": {"2": series(4, busiest_cpu=2.4)},
@@ -54,7 +61,7 @@ def results():
     [
         "| pipeline | 1,000,000, in each of 3 rounds | 500,000 (250,000 to 1,000,000) | 250,000 (125,000 to",
         "| Bytewax | 1,000,000 | 200,000 | 100,000 | 100 |  |  | 2.50 |",
-        "| Quix Streams <sup>1</sup> | 250,000 | 25,000 | 12,500 | 100 |  |  | 20.00 |",
+        "| Quix Streams | 250,000 | 25,000 | 12,500 | 100 |  |  | 20.00 |",
         "<sup>1</sup> Measured earlier.",
         "| `window` | faust | a \\| b &lt;c> |",
         "| 70 | 120 | 1,000,000 | 100 |  |  | 0.86, 1.25 |",
@@ -71,6 +78,18 @@ def results():
 )
 def test_the_tables_give_medians_ranges_and_ratios(row):
     assert row in markdown(results())
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        "| Bare loop <sup>1</sup> | 1,000,000 | 1,000,000 | 500,000 | 100 |  |  |  |",
+        "| q9 <sup>1</sup> | 1,000,000 | 1,000,000 | 250,000 |  |  |  |",
+        "| q9 <sup>1</sup> | 10,000,000 | 500,000 | 100 |  |  |  |",
+    ],
+)
+def test_figures_of_different_runs_have_no_ratio(row):
+    assert row in markdown(results()).splitlines()
 
 
 def test_the_bars_are_as_long_as_the_medians():
