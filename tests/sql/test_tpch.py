@@ -52,7 +52,7 @@ def test_every_query_equals_duckdb_under_change(tiny, queries):
 
 @pytest.mark.soak
 @pytest.mark.timeout(1_800)
-@pytest.mark.parametrize("seed", [1, 2])
+@pytest.mark.parametrize("seed", [2, 4])  # with some, such as 1, query 21 never has a row
 def test_larger_tables_with_tasks_in_a_random_order(tmp_path, queries, seed):
     check(generate(tmp_path, 0.01), queries, seed=seed, rounds=5, partitions=3)
 
@@ -92,7 +92,6 @@ def test_three_queries_on_kafka_with_a_kill(tiny, deployment, tmp_path):
 
 
 @pytest.mark.soak
-@pytest.mark.timeout(1_800)
 @pytest.mark.timeout(1_800)
 def test_every_query_on_kafka_with_kills(tiny, queries, deployment, tmp_path):
     check_with_kills(tiny, queries, deployment, tmp_path / "warehouse.py", kills=3)
