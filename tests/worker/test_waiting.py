@@ -1,6 +1,8 @@
 """What a worker does while Kafka or a sink keeps it waiting."""
 
 import threading
+from itertools import groupby
+from types import SimpleNamespace
 
 import pytest
 
@@ -9,7 +11,9 @@ from pipeline.errors import StopTimedOut
 from pipeline.ops.deploy import serving
 from pipeline.ops.worker import caught_up
 from pipeline.ops.worker.cutover import Superseded
+from pipeline.plan.planner import Plan
 from pipeline.sinks.contract import SinkUnavailable
+from tests.faults import bazaar
 
 
 def test_each_lasting_trouble_is_logged_once(monkeypatch, caplog):
@@ -28,6 +32,22 @@ def test_each_lasting_trouble_is_logged_once(monkeypatch, caplog):
         "PostgreSQL is down.",
         "PostgreSQL is starting.",
     ]
+
+
+def test_a_wide_topology_is_awaited_in_as_many_turns_as_it_is_deep():
+    plan, steps = Plan(bazaar.topology, ""), []
+    waiting = object.__new__(caught_up.CaughtUp)
+    waiting._runtime, waiting._ends = SimpleNamespace(plan=plan), {}
+    waiting._note_ends = lambda topic: steps.append(("noted", topic))
+    waiting._ends_reached = lambda stage, ends: steps.append(("read", stage.topic))
+    waiting._await_own_work = lambda stages, stage: steps.append(("done", stage.topic))
+    waiting._await_stages()
+    for stage in plan.stages.values():
+        noted, read, done = (steps.index((step, stage.topic)) for step in ("noted", "read", "done"))
+        assert noted < read < done
+        assert all(done < steps.index(("noted", fed.topic)) for fed, _ in stage.feeds)
+    turns = [step for step, _ in groupby(step for step, _ in steps)].count("noted")
+    assert (len(plan.stages), turns) == (21, 3)
 
 
 @pytest.mark.parametrize(("cause", "raised"), [(Superseded("Deployed."), Superseded), (None, StopTimedOut)])

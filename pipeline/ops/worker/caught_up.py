@@ -1,7 +1,8 @@
 """Waits until the input that is present now has reached every output, whichever workers do the work.
 
-It goes stage by stage: note a topic's ends, wait for the committed positions to pass them, and only then note
-the next topic's. No lag anywhere would prove nothing while another worker has a transaction open.
+It goes layer by layer: note the ends of some stages' topics, wait for the committed positions to pass them,
+and only then note the ends of those that they feed. No lag anywhere would prove nothing while another worker
+has a transaction open.
 """
 
 import logging
@@ -38,6 +39,17 @@ _log = logging.getLogger(__name__)
 
 class _Cancelled(Exception):
     pass
+
+
+def _layers(stages: list[Stage]) -> list[list[Stage]]:
+    """Each stage is in a later layer than those that feed it. Under traffic, a layer takes a commit."""
+    depths: dict[Stage, int] = {}
+    layers: dict[int, list[Stage]] = {}
+    for stage in stages:
+        senders = (sender for port in stage.senders.values() for sender in port)
+        depths[stage] = max((depths[sender] + 1 for sender in senders), default=0)
+        layers.setdefault(depths[stage], []).append(stage)
+    return list(layers.values())
 
 
 class CaughtUp:
@@ -166,21 +178,24 @@ class CaughtUp:
 
     def _await_stages(self) -> None:
         stages, by_epochs = list(self._runtime.plan.stages.values()), self._runtime.plan.consistent
-        if by_epochs:  # An epoch takes its effects through every stage, so no stage need wait for another.
-            for stage, ends in [(s, self._ends.get(s.topic) or self._note_ends(s.topic)) for s in stages]:
+        # An epoch takes its effects through every stage, so no stage need wait for another.
+        for layer in [stages] if by_epochs else _layers(stages):
+            for stage, ends in [(s, self._ends.get(s.topic) or self._note_ends(s.topic)) for s in layer]:
                 self._ends_reached(stage, ends)
             self._await_epoch(stages)
-        for stage in stages:
-            if not by_epochs:
-                self._ends_reached(stage, self._ends.get(stage.topic) or self._note_ends(stage.topic))
-            if stage.vouched or any(node.follows_time for node in stage.nodes):
-                ends = dict.fromkeys(self._runtime.partitions(stage.topic), 0)
-                undue = partial(self._stage_positions, ends, due_by=self._now(ends))
-                self._await(stage.name, ends, undue, "waiting for the timers of")
-                self._await_epoch(stages, stage)
-            if stage.resends:
-                self._ends_reached(stage, self._note_ends(stage.topic))
-                self._await_epoch(stages, stage)
+            for stage in layer:
+                self._await_own_work(stages, stage)
+
+    def _await_own_work(self, stages: list[Stage], stage: Stage) -> None:
+        """What a stage has left to do once it has read its input: its timers, and what it sends itself."""
+        if stage.vouched or any(node.follows_time for node in stage.nodes):
+            ends = dict.fromkeys(self._runtime.partitions(stage.topic), 0)
+            undue = partial(self._stage_positions, ends, due_by=self._now(ends))
+            self._await(stage.name, ends, undue, "waiting for the timers of")
+            self._await_epoch(stages, stage)
+        if stage.resends:
+            self._ends_reached(stage, self._note_ends(stage.topic))
+            self._await_epoch(stages, stage)
 
     def _ends_reached(self, stage: Stage, ends: Mapping[Partition, int]) -> None:
         self._await(stage.name, ends, partial(self._stage_positions, ends))
