@@ -59,6 +59,16 @@ def test_a_short_storm_leaves_every_output_equal_to_the_batch_query(weather):
 
 
 @pytest.mark.soak
+@pytest.mark.timeout(3_600)
+def test_every_kind_of_fault_on_three_brokers_leaves_every_output_equal_to_the_batch_query(weather):
+    """The traffic is light enough for two cores, on which a rebuild cannot keep up with the long storm."""
+    trade, crew, storm = weather(nodes=3, workers=3)
+    faults = list(storm.faults())
+    random.Random(SEED).shuffle(faults)
+    survive(trade, crew, storm, faults, changes=20_000, per_second=30)
+
+
+@pytest.mark.soak
 @pytest.mark.timeout(3 * 3_600)
 def test_a_long_storm_on_three_brokers_leaves_every_output_equal_to_the_batch_query(weather, capsys):
     trade, crew, storm = weather(nodes=3, workers=3)
