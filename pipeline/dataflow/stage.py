@@ -1,14 +1,17 @@
 """A stage: the nodes that run together, between shuffles. It reads exactly one topic."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from graphlib import TopologicalSorter
+from typing import TYPE_CHECKING, TypeVar
 
 from pipeline.dataflow.node import Node, StateTable
 from pipeline.dataflow.state.tables import SCOPED
 
 if TYPE_CHECKING:
     from pipeline.dataflow.operators.source import SourceNode
+
+T = TypeVar("T")
 
 
 @dataclass(eq=False)
@@ -59,3 +62,15 @@ class Stage:
     def row_tables(self) -> Iterator[tuple[Node, StateTable]]:
         """The tables that hold packed rows."""
         return ((node, table) for node in self.nodes for table in node.tables() if table.type is not None)
+
+
+def in_layers(stages: Mapping[str, T], inputs: Mapping[str, Iterable[str]]) -> list[list[T]]:
+    """Each stage is in a later layer than those that feed it. `inputs` may also name steps between them."""
+    depths: dict[str, int] = {}
+    for name in TopologicalSorter(inputs).static_order():
+        depths[name] = max(map(depths.__getitem__, inputs.get(name, ())), default=0) + (name in stages)
+    layers: dict[int, list[T]] = {}
+    for name, stage in stages.items():
+        if name in depths:
+            layers.setdefault(depths[name], []).append(stage)
+    return [layers[depth] for depth in sorted(layers)]

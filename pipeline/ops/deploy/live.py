@@ -6,13 +6,13 @@ import math
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from graphlib import TopologicalSorter
 from typing import NamedTuple
 
 import msgspec
 
 from pipeline.dataflow.deployment import Names
 from pipeline.dataflow.shuffle import ShuffleBatch
+from pipeline.dataflow.stage import in_layers
 from pipeline.dataflow.status import TaskStatus
 from pipeline.errors import BrokerError
 from pipeline.kafka.cluster import Cluster, Partition
@@ -107,14 +107,7 @@ class Generation:
         inputs = {
             name: step.inputs or () for name, step in self.stored.revision.steps.items() if not step.retired
         }
-        depths: dict[str, int] = {}
-        layers: dict[int, list[TopicInfo]] = {}
-        for name in TopologicalSorter(inputs).static_order():
-            depths[name] = max(map(depths.__getitem__, inputs.get(name, ())), default=0)
-            if name in self._shuffles:
-                depths[name] += 1
-                layers.setdefault(depths[name], []).append(self._shuffles[name])
-        return [layers[depth] for depth in sorted(layers)]
+        return in_layers(self._shuffles, inputs)
 
     def await_outputs(self, wanted: Callable[[], bool]) -> bool:
         """Until what it has read by now has gone through every stage, for as long as that is `wanted`.

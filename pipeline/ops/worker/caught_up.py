@@ -15,7 +15,7 @@ from typing import TypeVar
 
 from pipeline.dataflow.epochs.frontier import makes_epochs
 from pipeline.dataflow.operators.archive import ArchiveNode
-from pipeline.dataflow.stage import Stage
+from pipeline.dataflow.stage import Stage, in_layers
 from pipeline.dataflow.status import TaskStatus
 from pipeline.errors import BrokerError, PipelineError
 from pipeline.kafka.cluster import Partition
@@ -39,17 +39,6 @@ _log = logging.getLogger(__name__)
 
 class _Cancelled(Exception):
     pass
-
-
-def _layers(stages: list[Stage]) -> list[list[Stage]]:
-    """Each stage is in a later layer than those that feed it. Under traffic, a layer takes a commit."""
-    depths: dict[Stage, int] = {}
-    layers: dict[int, list[Stage]] = {}
-    for stage in stages:
-        senders = (sender for port in stage.senders.values() for sender in port)
-        depths[stage] = max((depths[sender] + 1 for sender in senders), default=0)
-        layers.setdefault(depths[stage], []).append(stage)
-    return list(layers.values())
 
 
 class CaughtUp:
@@ -178,8 +167,9 @@ class CaughtUp:
 
     def _await_stages(self) -> None:
         stages, by_epochs = list(self._runtime.plan.stages.values()), self._runtime.plan.consistent
+        senders = {s.name: [each.name for port in s.senders.values() for each in port] for s in stages}
         # An epoch takes its effects through every stage, so no stage need wait for another.
-        for layer in [stages] if by_epochs else _layers(stages):
+        for layer in [stages] if by_epochs else in_layers(self._runtime.plan.stages, senders):
             for stage, ends in [(s, self._ends.get(s.topic) or self._note_ends(s.topic)) for s in layer]:
                 self._ends_reached(stage, ends)
             self._await_epoch(stages)
