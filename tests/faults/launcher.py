@@ -7,11 +7,12 @@ FAULT_ORDERS names a folder, in which a test leaves files named after the worker
     PID.unfenced  positions are committed outside any generation of the group
     PID.most      a commit with more records than this times out
     PID.slow      seconds to spend on each changelog record that is restored
+    PID.straggle  seconds to wait before each of its members joins the group
     PID.stall     "TOPIC PARTITION", of which nothing is delivered but a false word that it is at its end
 
-The worker touches PID.beat after each commit with output, lists in PID.sizes how many records each such
-commit tried to write, and lists in PID.idle the partitions that it has declared idle. A file named for "all"
-speaks to every worker.
+The worker touches PID.joined once a generation of the group includes one of its members, and PID.beat after
+each commit with output. It lists in PID.sizes how many records each such commit tried to write, and in
+PID.idle the partitions that it has declared idle. A file named for "all" speaks to every worker.
 """
 
 import os
@@ -26,6 +27,7 @@ from pipeline.cli.main import main
 from pipeline.data.messages import RecordBatch
 from pipeline.dataflow.state.store import Store
 from pipeline.dataflow.task import Task
+from pipeline.kafka.membership import Membership
 from pipeline.kafka.reader import Reader
 from pipeline.kafka.transactions import Transactions
 from pipeline.runtime.restore import Restore
@@ -176,6 +178,19 @@ def read(real, self, most, timeout):
         ]
     self.held = []
     return held + batches
+
+
+@around(Membership, "_join")
+def join(real, self):
+    if straggle := told("straggle"):
+        time.sleep(float(straggle[0]))
+    return real(self)
+
+
+@around(Membership, "_assigned")
+def assigned(real, self, *args):
+    real(self, *args)
+    mine("joined").touch()
 
 
 @around(Task, "become_idle")

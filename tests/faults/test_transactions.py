@@ -38,13 +38,23 @@ def test_an_abort_takes_back_position_state_and_clock_even_before_any_commit(dep
         assert [row["clicks"] for row in clicks.rows("minutes")] == [1] * (first + 9)
 
 
-def test_a_rebalance_between_the_read_and_the_commit_aborts_it_quietly(crew, trade):
+@pytest.mark.parametrize("straggle", ["0", "0.4"])
+def test_a_rebalance_between_the_read_and_the_commit_aborts_it_quietly(crew, trade, straggle):
     with trade.flowing():
-        first = crew.wait_for_work(crew.start())
+        first = crew.start()
+        first.wait_for(lambda: crew.settled_with(1), "all of its members to join")
+        crew.wait_for_work(first)
         crew.strike(first, "staged", "hold")
-        crew.start().wait_for(lambda: crew.settled_with(2), "the next generation")
+        held_at = len(first.log)
+        crew.tell(None, "straggle", straggle)
+        # A held worker lets one generation form. Members that miss it cannot join until that worker goes on.
+        second = crew.start()
+        second.wait_for(crew.file(second, "joined").exists, "the next generation")
         crew.let_go(first)
-        first.wait_for_log("INFO The group is sharing out its tasks again")
+        first.wait_for(
+            lambda: "INFO The group is sharing out its tasks again" in first.log[held_at:], "the abort"
+        )
+        second.wait_for(lambda: crew.settled_with(2), "both workers to be in the group")
     crew.wait_until_caught_up()
     assert trade.differences() == {}
 
