@@ -5,6 +5,7 @@ calls these functions for the rest, so the two cannot disagree about what is an 
 """
 
 import math
+import re
 import struct
 from collections.abc import Callable, Mapping, Sequence
 from datetime import UTC, date, datetime, time, timedelta
@@ -24,6 +25,7 @@ BOXED: set[type] = set()
 """NumPy's classes that this process has met in rows."""
 _LOCAL_EPOCH = datetime(1970, 1, 1)
 _EPOCH_DAY = _LOCAL_EPOCH.toordinal()
+_UUID_TEXT = re.compile(r"(?:urn:)?(?:uuid:)?\{?[0-9a-fA-F-]+\}?")
 
 
 class DecodeError(PipelineError, ValueError):
@@ -159,9 +161,16 @@ def _lower_uuid(value: Any) -> bytes:
     return str(value).encode()
 
 
+def parse_uuid(text: str) -> UUID:
+    """Raises ValueError. `UUID` alone reads a text with a space, `+` or `_` for a digit as another UUID."""
+    if not _UUID_TEXT.fullmatch(text):
+        raise ValueError("the text is not a UUID")
+    return UUID(text)
+
+
 def _lift_uuid(data: bytes) -> UUID:
     try:
-        return UUID(data.decode())
+        return parse_uuid(data.decode())
     except ValueError:
         raise DecodeError("a string is not a UUID") from None
 

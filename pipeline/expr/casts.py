@@ -10,9 +10,9 @@ from enum import Enum
 from functools import partial
 from itertools import count
 from typing import Any
-from uuid import UUID
 
 from pipeline.data.fields import MAX_PRECISION, FieldType
+from pipeline.data.scalars import parse_uuid
 from pipeline.expr import types
 from pipeline.expr.intervals import instant, parse_interval, utc, zone_names
 from pipeline.expr.python import FAILURES, attempt, call
@@ -181,7 +181,7 @@ _CONVERSIONS: list[tuple[str, str, Callable[[Any], Any]]] = [
     ("str", "datetime", partial(_moment, zoned=True)),
     ("str", "time", _time),
     ("str", "interval", parse_interval),
-    ("str", "uuid", UUID),
+    ("str", "uuid", parse_uuid),
 ]
 _BY_KINDS = {(a, b): run for olds, news, run in _CONVERSIONS for a in olds.split() for b in news.split()}
 

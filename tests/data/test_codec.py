@@ -252,6 +252,7 @@ def test_items_that_take_no_bytes_are_limited_in_both_directions(backend):
         ("string", varint(2**62), "ends too soon"),
         ("bytes", varint(-1), "length is negative"),
         ("string", b"\2\xff", "not UTF-8"),
+        (logical("string", "uuid"), varint(32) + b"1" * 15 + b"_" + b"1" * 16, "not a UUID"),
         ("long", b"\xff" * 9 + b"\2", "longer than 64 bits"),
         ("long", b"\0\0", "trailing bytes"),
         ("int", varint(2**31), "out of range"),

@@ -17,6 +17,7 @@ from tests.formats.samples import UNSENT, Order, amounts, avro, avro_record, dri
 CENTS = Annotated[Decimal, Precision(10, 2)]
 FIRST, LAST = datetime.min.replace(tzinfo=UTC), datetime.max.replace(tzinfo=UTC)
 DECIMAL = {"type": "bytes", "name": "org.apache.kafka.connect.data.Decimal", "parameters": {"scale": "2"}}
+ID = UUID("123e4567-e89b-12d3-a456-426614174000")
 CLOCK = {"hour": 1, "minute": 2, "second": 3, "nanos": 500_000_000, "precision": 6}
 DAY = {"year": 2024, "month": 5, "day": 1, "specialValue": None}
 
@@ -53,6 +54,16 @@ def test_a_boolean_is_read_in_each_spelling(true, false, column):
 @pytest.mark.parametrize("value", [2, -1, 0.5, "", "maybe", [1], {}])
 def test_what_is_neither_true_nor_false_is_refused(value):
     assert "t.One.x: expected" in read(bool, value)
+
+
+@pytest.mark.parametrize("text", [ID.hex.upper(), ID.urn, f"{{{ID}}}"])
+def test_a_uuid_is_read_in_each_spelling(text):
+    assert read(UUID, text) == ID
+
+
+@pytest.mark.parametrize("value", [f" {ID.hex[1:]}", f"0x{ID.hex[2:]}", str(ID).replace("9", "_"), 7, [7]])
+def test_a_damaged_uuid_is_not_read_as_another(value):
+    assert "not a UUID" in read(UUID, value)
 
 
 @pytest.mark.parametrize(

@@ -179,6 +179,8 @@ def test_every_kind_of_field_is_read_from_text_and_from_avro(read):
     assert rows(read(avro(Everything, [typed]), Everything)) == [row]
     with pytest.raises(FileError, match=r"column event: it fits several of test\.Opened, test\.Closed"):
         read(text.replace('{"Closed": {"id": 1}}', '{"id": 1}'), Everything)
+    with pytest.raises(FileError, match=r"column uuid: .*a UUID"):
+        read(text.replace("001\t", "0_1\t"), Everything)
 
 
 @pytest.mark.parametrize(

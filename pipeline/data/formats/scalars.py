@@ -17,7 +17,7 @@ from pipeline.data.codec import schema_codec
 from pipeline.data.fields import MAX_PRECISION
 from pipeline.data.formats.choices import Debezium, Format
 from pipeline.data.formats.forms import Form
-from pipeline.data.scalars import DecodeError, Misfit, wrong
+from pipeline.data.scalars import DecodeError, Misfit, parse_uuid, wrong
 
 Convert = Callable[[Any], Any]
 """Takes a value that is not None. Raises Misfit."""
@@ -215,6 +215,6 @@ def whole(form: Form, format: Format, place: Place) -> Convert:
 
 def uuid(value: Any) -> UUID:
     try:
-        return UUID(bytes=value) if type(value) is bytes else UUID(value)
-    except (ValueError, AttributeError, TypeError):
+        return UUID(bytes=value) if type(value) is bytes else parse_uuid(value)
+    except (ValueError, TypeError):
         raise Misfit("it is not a UUID") from None

@@ -9,6 +9,7 @@ from typing import Any
 from uuid import UUID
 
 from pipeline.data.formats.choices import Debezium
+from pipeline.data.scalars import parse_uuid
 from pipeline.data.types import FieldType, RecordType, record_type
 from pipeline.errors import suggest
 from pipeline.publish.files.columns import DELETED, Columns, plain_name
@@ -271,7 +272,7 @@ def boolean(value: Any) -> bool:
 
 def _uuid(value: Any) -> UUID:
     with suppress(ValueError):
-        return UUID(bytes=value) if isinstance(value, bytes) else UUID(str(value))
+        return UUID(bytes=value) if isinstance(value, bytes) else parse_uuid(str(value))
     raise _wrong(value, "a UUID")
 
 
