@@ -9,6 +9,7 @@ from pipeline.expr.functions import (
     patterns,
     templates,
     text,
+    time_reading,
 )
 from pipeline.expr.functions.registry import FUNCTIONS
 
@@ -22,4 +23,5 @@ __all__ = [
     "patterns",
     "templates",
     "text",
+    "time_reading",
 ]

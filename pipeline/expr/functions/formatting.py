@@ -1,31 +1,30 @@
-"""strftime and strptime. Names are English whatever the locale, so every worker gives the same text."""
+"""strftime. Names are English whatever the locale, so every worker gives the same text."""
 
 import re
 from collections.abc import Callable
-from datetime import UTC, datetime
+from datetime import datetime
 from functools import lru_cache, partial
 
 from pipeline.expr.functions.registry import fixed, function, generic
 from pipeline.expr.intervals import utc
-from pipeline.expr.logic import lenient
 from pipeline.expr.python import call
-from pipeline.expr.tree import Constant, Expr, Function
-from pipeline.expr.types import DATETIME, TEXT, TIMESTAMP, Mistake
+from pipeline.expr.tree import Expr, Function
+from pipeline.expr.types import DATETIME, TEXT, Mistake
 
-_DAYS = ("Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday")
-_MONTHS = "January February March April May June July August September October November December".split()  # noqa: SIM905
+DAYS = ("Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday")
+MONTHS = "January February March April May June July August September October November December".split()  # noqa: SIM905
 _CODE = re.compile(r"%(-?.?)", re.DOTALL)
 _SHORTHANDS = {"T": "%H:%M:%S", "X": "%H:%M:%S", "x": "%Y-%m-%d", "c": "%Y-%m-%d %H:%M:%S"}
 
 
 @function("dayname")
 def _dayname(moment: datetime) -> str:
-    return _DAYS[utc(moment).weekday()]
+    return DAYS[utc(moment).weekday()]
 
 
 @function("monthname")
 def _monthname(moment: datetime) -> str:
-    return _MONTHS[utc(moment).month - 1]
+    return MONTHS[utc(moment).month - 1]
 
 
 def _number(code: str, moment: datetime) -> str:
@@ -54,12 +53,10 @@ def parts_of(format: str) -> list[str]:
     return _CODE.split(_CODE.sub(lambda code: _SHORTHANDS.get(code[1], code[0]), format))
 
 
-def _codes(format: Expr, known: str) -> list[str]:
-    codes = parts_of(fixed(format, "The format"))[1::2]
-    for code in codes:
+def check_codes(format: Expr, known: str) -> None:
+    for code in parts_of(fixed(format, "The format"))[1::2]:
         if code not in known.split():
             raise Mistake(f"The format has %{code}, which is not supported. Use %{known.replace(' ', ' %')}.")
-    return codes
 
 
 def _write(moment: datetime, format: str) -> str:
@@ -69,31 +66,5 @@ def _write(moment: datetime, format: str) -> str:
 
 @generic("strftime", DATETIME, TEXT)
 def _strftime(moment: Expr, format: Expr) -> Expr:
-    _codes(format, " ".join(_WRITERS))
+    check_codes(format, " ".join(_WRITERS))
     return call(Function("strftime", _write), [moment, format], TEXT)
-
-
-def _read(text: str, format: str) -> datetime:
-    if "%z" in format:  # Python wants an offset's minutes
-        text = re.sub(r"(:\d\d(?:\.\d+)? ?[+-]\d\d)$", r"\g<1>00", text.strip())
-    try:
-        moment = datetime.strptime(text.strip(), format)
-    except (ValueError, re.error):
-        raise ValueError("the text does not fit the format") from None
-    return utc(moment) if moment.tzinfo else moment.replace(tzinfo=UTC)
-
-
-@generic("strptime", TEXT, TEXT)
-def _strptime(text: Expr, format: Expr) -> Expr:
-    codes = _codes(format, "Y y m d j H I M S f p z b B a A % -d -m -H -I -M -S")
-    hour = dict.fromkeys("HI", "I" if "p" in codes else "H")  # Python heeds %p only with %I, and assumes AM
-    parts = enumerate(parts_of(fixed(format, "The format")))
-    plain = "".join(f"%{hour.get(p[-1], p[-1])}" if at % 2 else p for at, p in parts)
-    return call(
-        Function("strptime", _read), [text, Constant(plain, TEXT)], DATETIME if "z" in codes else TIMESTAMP
-    )
-
-
-@generic("try_strptime", TEXT, TEXT)
-def _try_strptime(text: Expr, format: Expr) -> Expr:
-    return lenient(_strptime(text, format), text)
