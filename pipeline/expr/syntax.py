@@ -23,6 +23,7 @@ MOST_BRACKETS = 64
 _OPENING = (TokenType.L_PAREN, TokenType.L_BRACKET, TokenType.L_BRACE, TokenType.CASE)
 _CLOSING = (TokenType.R_PAREN, TokenType.R_BRACKET, TokenType.R_BRACE, TokenType.END)
 _WITH_KEYWORDS = ("CAST", "TRY_CAST", "EXTRACT", "SUBSTRING", "TRIM", "POSITION")
+_ARITHMETIC = (*DuckDBParser.TERM, *DuckDBParser.FACTOR, *DuckDBParser.EXPONENT)
 _SHOWN = 80
 
 Syntax = exp.Expr
@@ -42,6 +43,18 @@ def _typed(parser: Any, value: Syntax, type: Syntax) -> Syntax:
     return typed if literal is value else value
 
 
+def _complement(parser: Any) -> Syntax:
+    """In DuckDB, ~a + 1 is ~(a + 1), and ~a & 6 is (~a) & 6, but 1 + ~a & 6 is 1 + (~a & 6)."""
+    tilde, start = parser._prev, parser._index - 1
+    made: Syntax = parser.expression(exp.BitwiseNot(this=parser._parse_term()))
+    if start and parser._tokens[start - 1].token_type in _ARITHMETIC:
+        index = parser._index
+        after = [token.text for token in parser._tokens[index : index + 2]]
+        if after[:1] in (["&"], ["|"], ["||"]) or after in (["<", "<"], [">", ">"]):
+            parser.raise_error("Expecting brackets, to say how far the ~ reaches.", tilde)
+    return made
+
+
 class _Parser(DuckDBParser):
     FUNCTIONS: ClassVar = {}
     EXTRACT_FUNCTIONS: ClassVar = {}
@@ -50,10 +63,7 @@ class _Parser(DuckDBParser):
     NO_PAREN_FUNCTION_PARSERS: ClassVar = {
         name: DuckDBParser.NO_PAREN_FUNCTION_PARSERS[name] for name in ("ANY", "CASE")
     }
-    UNARY_PARSERS: ClassVar = {  # in DuckDB, ~a + 1 is ~(a + 1)
-        **DuckDBParser.UNARY_PARSERS,
-        TokenType.TILDE: lambda self: self.expression(exp.BitwiseNot(this=self._parse_term())),
-    }
+    UNARY_PARSERS: ClassVar = {**DuckDBParser.UNARY_PARSERS, TokenType.TILDE: _complement}
     TYPE_LITERAL_PARSERS: ClassVar = dict.fromkeys(exp.DType, _typed)
     ARRAY_CONSTRUCTORS: ClassVar = {}
     ODBC_DATETIME_LITERALS: ClassVar = {}
@@ -65,6 +75,8 @@ class _Parser(DuckDBParser):
 
     def _parse_bracket(self, this: Syntax | None = None) -> Syntax | None:
         """Only the bare word ARRAY starts a list. After `t.array` or `list(x)`, a bracket is an index."""
+        if this is not None and self._match(TokenType.L_BRACE, advance=False):  # sqlglot would drop `this`
+            self.raise_error("Expecting no name before a struct. A MAP can come only from a field.")
         bare = self._prev.token_type is TokenType.ARRAY and isinstance(this, exp.Column) and not this.table
         starts = bare and self._match(TokenType.L_BRACKET, advance=False)
         return super()._parse_bracket(None if starts else this)
@@ -74,6 +86,14 @@ class _Parser(DuckDBParser):
         if self._match(TokenType.L_BRACKET, advance=False):
             return self.expression(exp.In(this=this, field=self._parse_column()))
         return super()._parse_in(this, alias)
+
+    def _parse_join(self, *args: Any, **options: Any) -> exp.Join | None:
+        """sqlglot takes a JOIN whose ON was forgotten for a cross product."""
+        first = self._curr
+        join = super()._parse_join(*args, **options)
+        if join and first.token_type not in (TokenType.COMMA, TokenType.CROSS):
+            join.meta["needs_condition"] = join.method not in ("NATURAL", "POSITIONAL")
+        return join
 
     def _retreat(self, index: int) -> None:
         """Backtracking can take exponential time."""

@@ -17,6 +17,8 @@ FOUND = [
     "SELECT DISTINCT try_strptime(t, '%Y-%m-%d') AS x, try_strptime(t, '%Y-%d-%m') AS y"
     " FROM (SELECT '2025-01-0' || (id + 1) AS t FROM keyed)",
     "SELECT ~id + 1 AS x, 2 * ~id * 3 AS y, ~id & 6 AS z FROM keyed",
+    "SELECT 1 + (~id) & 6 AS x, 1 + (~id & 6) AS y, 7 & ~id | 8 AS z, 1 + ~id < -2 AS w FROM keyed",
+    "SELECT * REPLACE (7 AS a, 8 AS s) FROM keyed, bag",
     "SELECT 1 AS one FROM bag GROUP BY ALL",
     "SELECT TIMESTAMP '2025-01-02 03:00'::DATE AS x, DATE '2025-01-02'::TEXT AS y, DOUBLE '1.5'::INT AS z",
     "SELECT id IN [1, NULL] AS x, id NOT IN [1, NULL] AS y, a IN [] AS z FROM keyed",
@@ -52,6 +54,9 @@ FOUND = [
     "SELECT (SELECT count(*) FROM bag WHERE c NOT IN (SELECT id)) AS n FROM keyed GROUP BY ROLLUP(id)",
     "SELECT [coalesce(a, 0)] AS x, unnest([id, 1]) AS y FROM keyed GROUP BY ROLLUP(coalesce(a, 0), id)",
     "SELECT 5 AS k, k + 1 AS x, grouping(k) AS g, count(k) AS n FROM bag GROUP BY ROLLUP(k) HAVING k IS NULL",
+    "SELECT x, y FROM (SELECT a AS x, a AS y FROM bag) GROUP BY ROLLUP(x, y)",
+    "WITH t AS (SELECT sum(a) AS x, sum(a) AS y FROM bag) SELECT x, y FROM t GROUP BY CUBE(x, y)",
+    'SELECT a, count(*) AS n FROM bag GROUP BY GROUPING SETS ((A), ("a", c), ((a)))',
     # An alias that has the name of a column.
     "SELECT -id AS id FROM keyed GROUP BY -id ORDER BY -id LIMIT 1",
     "SELECT -id AS id FROM keyed GROUP BY -id QUALIFY rank() OVER (ORDER BY -id) = 1",

@@ -169,6 +169,8 @@ class From:
                 f"{f'{method or side} {kind}'.upper().strip()} JOIN is not supported. Rows have no position: "
                 "join on a column."
             )
+        if node.meta.get("needs_condition") and not (node.args.get("on") or node.args.get("using")):
+            raise Mistake("This join has no ON or USING. To pair every row with every other, use CROSS JOIN.")
         right = self(node.this, (), Scope(left.entries, outer))
         if (how in ("right", "full") or method == "asof") and right.relation.free & left.relation.columns:
             raise Mistake("Only the right side of an inner or a left join can use the left side's columns.")

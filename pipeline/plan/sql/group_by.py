@@ -30,6 +30,10 @@ MOST_SETS = 64
 _Sets = list[tuple[Expr, ...]]
 
 
+def _spelling(node: Syntax) -> str:
+    return node.unnest().sql(identify=True, comments=False).lower()
+
+
 class GroupBy:
     def __init__(
         self,
@@ -41,6 +45,7 @@ class GroupBy:
         self._block, self._term = block, term
         self._sets: _Sets = [()]
         self._keys: dict[Expr, Column] = {}
+        self._spellings: dict[Expr, list[Syntax]] = {}
         self._below: frozenset[str] = frozenset()
         self.is_given = node is not None  # GROUP BY ALL counts only if it finds a key
         if node is not None:
@@ -53,11 +58,24 @@ class GroupBy:
                     self.is_given = bool(self._sets[0])
                 else:
                     self._sets = self._product([self._sets_of(each) for each in node.expressions])
+        if len(self._sets) > 1:
+            self._check_spellings()
         for expr in dict.fromkeys(expr for each in self._sets for expr in each):
             if missing := not all(expr in each for each in self._sets):
                 block.scope.missing.add(expr)
             stem = stem_of(expr.name) if isinstance(expr, Column) else "key"
             self._keys[expr] = fresh(stem, nullable(expr.type, expr.type.nullable or missing))
+
+    def _check_spellings(self) -> None:
+        """Standard SQL takes two spellings of a value for one term, and DuckDB for two."""
+        for first, *others in self._spellings.values():
+            for other in others:
+                if _spelling(other) != _spelling(first):
+                    self._block.source.refuse(
+                        other,
+                        "An earlier term of these grouping sets has the same value. Write the two alike, or "
+                        "make them two columns of a subquery.",
+                    )
 
     def unfolded(self, expr: Expr) -> Expr:
         """A constant that a grouping set leaves out is no longer one."""
@@ -81,7 +99,8 @@ class GroupBy:
         if isinstance(node, exp.Tuple):
             return self._product([self._sets_of(each) for each in node.expressions])
         if not isinstance(node, exp.GroupingSets | exp.Rollup | exp.Cube):
-            return [(self._term(node),)]
+            self._spellings.setdefault(term := self._term(node), []).append(node)
+            return [(term,)]
         inner = [each for part in node.expressions for each in self._sets_of(part)]
         if isinstance(node, exp.Rollup):
             return [sum(inner[:count], ()) for count in range(len(inner), -1, -1)]

@@ -78,7 +78,7 @@ class Select:
                     places := [
                         at
                         for at, e in enumerate(entries)
-                        if e.name in names and owner in ("", e.table.lower())
+                        if e.name in names and owner in ("", e.table.lower()) and outputs[at].name
                     ]
                 ):
                     self._source.refuse(
@@ -86,7 +86,8 @@ class Select:
                     )
                 for at in places:
                     given = each.this if option == "replace" else outputs[at].given
-                    outputs[at] = Output("" if option == "except_" else each.alias, given, each)
+                    dropped = option == "except_" or (option == "replace" and at != places[0])
+                    outputs[at] = Output("" if dropped else each.alias, given, each)
         return [each for each in outputs if each.name]
 
     def _output(self, at: int) -> Expr:

@@ -131,6 +131,8 @@ def _offset(block: "Block", node: Syntax, unit: str, order: tuple[Sort, ...]) ->
     if len(order) != 1:
         raise Mistake("A RANGE frame with an offset needs exactly one term in ORDER BY.")
     kind, value = order[0].expr.type.kind, fixed(offset, "A frame's offset")
+    if kind == "real":  # the frame's ends would have to be rounded to 32 bits
+        raise Mistake("A RANGE frame with an offset cannot be ordered by a REAL. Cast it to DOUBLE.")
     if (
         offset.type.kind == "interval"
         and kind in ("date", "timestamp", "datetime", "time")
@@ -140,7 +142,7 @@ def _offset(block: "Block", node: Syntax, unit: str, order: tuple[Sort, ...]) ->
     elif offset.type.kind == "int" and kind == "date":
         span = timedelta(value)
     elif offset.type.kind in NUMBERS and kind in NUMBERS and (offset.type.kind != "float" or kind == "float"):
-        span = fixed(cast(offset, FLOAT), "It") if kind in ("real", "float") else value
+        span = fixed(cast(offset, FLOAT), "It") if kind == "float" else value
     else:
         raise Mistake("A RANGE offset is a number for numbers, and an INTERVAL of days or less for times.")
     if span < span * 0:
