@@ -4,6 +4,7 @@ sqlglot translates among dialects, so it rewrites what it reads. That is switche
 its name and its arguments as they were written, and means what our own table says.
 """
 
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,6 +17,7 @@ from sqlglot.parsers.duckdb import DuckDBParser
 from sqlglot.tokenizer_core import Token, TokenType
 
 from pipeline.errors import DefinitionError
+from pipeline.expr.intervals import UNITS
 from pipeline.expr.types import Mistake
 
 MOST_CHARACTERS = 200_000
@@ -24,6 +26,7 @@ _OPENING = (TokenType.L_PAREN, TokenType.L_BRACKET, TokenType.L_BRACE, TokenType
 _CLOSING = (TokenType.R_PAREN, TokenType.R_BRACKET, TokenType.R_BRACE, TokenType.END)
 _WITH_KEYWORDS = ("CAST", "TRY_CAST", "EXTRACT", "SUBSTRING", "TRIM", "POSITION")
 _ARITHMETIC = (*DuckDBParser.TERM, *DuckDBParser.FACTOR, *DuckDBParser.EXPONENT)
+_BITWISE = ((TokenType.AMP,), (TokenType.PIPE,), (TokenType.DPIPE,), (TokenType.LT,) * 2, (TokenType.GT,) * 2)
 _SHOWN = 80
 
 Syntax = exp.Expr
@@ -48,9 +51,8 @@ def _complement(parser: Any) -> Syntax:
     tilde, start = parser._prev, parser._index - 1
     made: Syntax = parser.expression(exp.BitwiseNot(this=parser._parse_term()))
     if start and parser._tokens[start - 1].token_type in _ARITHMETIC:
-        index = parser._index
-        after = [token.text for token in parser._tokens[index : index + 2]]
-        if after[:1] in (["&"], ["|"], ["||"]) or after in (["<", "<"], [">", ">"]):
+        after = tuple(token.token_type for token in parser._tokens[parser._index : parser._index + 2])
+        if after[:1] in _BITWISE or after in _BITWISE:
             parser.raise_error("Expecting brackets, to say how far the ~ reaches.", tilde)
     return made
 
@@ -86,6 +88,15 @@ class _Parser(DuckDBParser):
         if self._match(TokenType.L_BRACKET, advance=False):
             return self.expression(exp.In(this=this, field=self._parse_column()))
         return super()._parse_in(this, alias)
+
+    def _parse_interval_span(self, this: Syntax, *args: Any, **options: Any) -> exp.Interval:
+        """A text that has its own units is read whole, as a cast reads it."""
+        if not this.is_string or not re.search(r"[^\d\s.+-]", this.name):
+            return super()._parse_interval_span(this, *args, **options)
+        if self._curr.token_type is TokenType.VAR and self._curr.text.lower().removesuffix("s") in UNITS:
+            self.raise_error("Expecting no unit after a text that has its own.")
+        whole: exp.Interval = self.expression(exp.Interval(this=this))
+        return whole
 
     def _parse_join(self, *args: Any, **options: Any) -> exp.Join | None:
         """sqlglot takes a JOIN whose ON was forgotten for a cross product."""

@@ -10,6 +10,8 @@ from pipeline.testing import Driver
 from tests.sql.judging import Bag, compare, sources
 
 DESCENDING = "(FROM keyed ORDER BY id DESC)"
+DAYS = "unnest(['2024-02-29', '2025-02-28', '2025-03-31 12:00', '2025-04-30', '2025-04-30 13:00'])"
+ENDS = f"{DAYS} a(p), {DAYS} b(q)"
 FOUND = [
     "SELECT a IN () AS yes, a NOT IN () AS no FROM bag UNION ALL SELECT NULL IN (), NULL NOT IN ()",
     "SELECT (SELECT max(k.a) FROM keyed k WHERE k.id = bag.a) AS m, count(*) AS n FROM bag GROUP BY m",
@@ -33,6 +35,12 @@ FOUND = [
         f"SELECT {type} '2024-02-29 01:00' - INTERVAL '1 year 2 days 03:00' AS x"
         for type in ("TIMESTAMP", "TIMESTAMPTZ")
     ),
+    *(
+        f"SELECT x::DATE, y::DATE, date_sub('month', x, y) AS m, date_sub('year', x, y) AS n FROM {ENDS}"
+        f", LATERAL (SELECT p::{type} AS x, q::{type} AS y)"
+        for type in ("DATE", "TIMESTAMP", "TIMESTAMPTZ")
+    ),
+    "SELECT ts + INTERVAL '1.5 hours' x, ts + INTERVAL '12:00:00' y, ts - INTERVAL '-1day' z FROM keyed",
     "SELECT string_split(s, '') AS x FROM keyed UNION ALL SELECT string_split('', '')",
     # Text that was read as no time, or as another.
     "SELECT TRY_CAST(t AS TIMESTAMPTZ), TRY_CAST(t AS TIMESTAMP), TRY_CAST(t AS DATE), TRY_CAST(t AS TIME)"
@@ -57,6 +65,8 @@ FOUND = [
     "SELECT x, y FROM (SELECT a AS x, a AS y FROM bag) GROUP BY ROLLUP(x, y)",
     "WITH t AS (SELECT sum(a) AS x, sum(a) AS y FROM bag) SELECT x, y FROM t GROUP BY CUBE(x, y)",
     'SELECT a, count(*) AS n FROM bag GROUP BY GROUPING SETS ((A), ("a", c), ((a)))',
+    "SELECT 0 AS tax, 0 AS fee, s, count(*) AS n FROM bag GROUP BY 1, 2, ROLLUP(3)",
+    "SELECT keyed.a, count(*) AS n FROM keyed JOIN bag USING (a) GROUP BY ROLLUP(a)",
     # An alias that has the name of a column.
     "SELECT -id AS id FROM keyed GROUP BY -id ORDER BY -id LIMIT 1",
     "SELECT -id AS id FROM keyed GROUP BY -id QUALIFY rank() OVER (ORDER BY -id) = 1",

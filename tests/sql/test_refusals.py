@@ -52,6 +52,8 @@ REFUSED = {
     "SELECT a FROM bag GROUP BY GROUPING SETS ((a), (^bag.a, c))": "Write the two alike",
     "SELECT ^count(*) OVER (ORDER BY a::REAL RANGE 0.1 PRECEDING) AS n FROM bag": "Cast it to DOUBLE",
     "SELECT ^strptime(s, '%Y-%m-%m') AS t FROM bag": "the same part",
+    "SELECT ts + INTERVAL '1 day' ^HOUR FROM keyed": "no unit after",
+    "SELECT * EXCLUDE (^bag.a) FROM keyed JOIN bag USING (a)": "without its table",
     "SELECT id FROM keyed;\nSELECT ^a FROM bag": "Call `sql` for each",
     "DELETE FROM ^keyed": "not a query",
     "SELECT id FROM keyed WHERE s = $^name": "params=",

@@ -216,10 +216,13 @@ def _crossed(unit: str, start: datetime, end: datetime) -> int:
 def _complete(unit: str, start: datetime, end: datetime) -> int:
     if not (width := UNITS[unit]).months:
         return quotient(micros(end) - micros(start), width.length)
-    if end < start:
-        return -_complete(unit, end, start)
     months = _months(utc(end)) - _months(utc(start))
-    return (months - (shifted(start, Interval(months)) > end)) // width.months
+    reached = shifted(start, Interval(months))
+    return quotient(months + (reached < end) if end < start else months - (reached > end), width.months)
+
+
+def _complete_from_the_earlier(unit: str, start: datetime, end: datetime) -> int:
+    return -_complete(unit, end, start) if end < start else _complete(unit, start, end)
 
 
 def _between(name: str, run: Callable[..., int], unit: Expr, start: Expr, end: Expr) -> Expr:
@@ -227,7 +230,14 @@ def _between(name: str, run: Callable[..., int], unit: Expr, start: Expr, end: E
 
 
 generic("date_diff datediff", TEXT, "any", "any")(partial(_between, "date_diff", _crossed))
-generic("date_sub datesub", TEXT, "any", "any")(partial(_between, "date_sub", _complete))
+
+
+@generic("date_sub datesub", TEXT, "any", "any")
+def _sub(unit: Expr, start: Expr, end: Expr) -> Expr:
+    """DuckDB counts a TIMESTAMPTZ's months from the start, even backwards. That shows at a month's end."""
+    if "datetime" in (start.type.kind, end.type.kind):
+        return _between("date_sub", _complete, unit, start, end)
+    return _between("date_sub_local", _complete_from_the_earlier, unit, start, end)
 
 
 @generic("date_add", "any", "any")

@@ -18,7 +18,7 @@ _PATTERNS = {
     **{code: rf"\d{{1,{width}}}+" for code, width in _WIDTHS.items()},
     **{code: f"(?i:{'|'.join(names)})" for code, names in _NAMES.items()},
     "p": "(?i:AM|PM)",
-    "z": r"Z|[+-]\d\d(?::?\d\d(?::\d\d)?+)?+",
+    "z": r"Z|[+-]\d\d(?::\d\d(?::\d\d)?+|\d\d)?+",
     "%": "%",
 }
 _KNOWN = " ".join((*_PATTERNS, *(f"-{code}" for code in "dmHIMS")))

@@ -97,6 +97,8 @@ class Binder:
                 if first
                 else Tables(one_row(), [])
             )
+            if (group := node.args.get("group")) and group.find(exp.GroupingSets, exp.Rollup, exp.Cube):
+                tables = tables.apart()
             scope = Scope(tables.entries, outer, order=tables.order)
             return Select(self, node, scope, node.expressions).bind(tables.relation)
         if isinstance(node, exp.SetOperation):

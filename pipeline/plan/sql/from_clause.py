@@ -20,6 +20,7 @@ from pipeline.plan.sql.join_conditions import as_of
 from pipeline.plan.sql.lists import unnested
 from pipeline.plan.sql.relations import (
     Join,
+    Project,
     Relation,
     Result,
     Sort,
@@ -42,6 +43,18 @@ class Tables(NamedTuple):
     relation: Relation
     entries: list[Entry]
     order: tuple[Sort, ...] = ()  # which no join keeps
+
+    def apart(self) -> "Tables":
+        """With a column for each name, since a grouping set may keep one copy of a column and not another."""
+        names = {each.column.name: each.name for each in self.entries if each.merged}
+        entries, copies = [], dict[str, Expr]()
+        for entry in self.entries:
+            column = entry.column
+            if names.setdefault(column.name, entry.name) != entry.name:
+                column = fresh(entry.name, column.type)
+                copies[column.name] = entry.column
+            entries.append(entry._replace(column=column))
+        return Tables(Project(self.relation, copies), entries, self.order) if copies else self
 
 
 def _is_comma(join: Syntax) -> bool:

@@ -70,7 +70,8 @@ class GroupBy:
         """Standard SQL takes two spellings of a value for one term, and DuckDB for two."""
         for first, *others in self._spellings.values():
             for other in others:
-                if _spelling(other) != _spelling(first):
+                in_every_set = isinstance(first.parent, exp.Group) and isinstance(other.parent, exp.Group)
+                if not in_every_set and _spelling(other) != _spelling(first):
                     self._block.source.refuse(
                         other,
                         "An earlier term of these grouping sets has the same value. Write the two alike, or "

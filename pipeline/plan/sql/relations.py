@@ -175,11 +175,9 @@ def filtered(relation: Relation, *conditions: Expr) -> Relation:
 
 def projected(relation: Relation, exprs: Iterable[tuple[str, Expr]]) -> tuple[Relation, list[Column]]:
     """A column for each expression. The text beside it only makes the plan easier to read."""
-    computed, columns, unused = {}, [], set(relation.columns)
+    computed, columns = {}, []
     for stem, expr in exprs:
-        if isinstance(expr, Column) and expr.name in unused:
-            unused.remove(expr.name)  # a grouping set may keep one copy of a column and not the other
-        else:
+        if not (isinstance(expr, Column) and expr.name in relation.columns):
             column = fresh(stem, expr.type)
             computed[column.name], expr = expr, column
         columns.append(expr)

@@ -74,6 +74,16 @@ class Select:
                 old = each.this if option == "rename" else each
                 name, owner = old.alias_or_name, old.text("table").lower() if option != "replace" else ""
                 names = find(name, [entry.name for entry in entries])
+                if (
+                    any(
+                        e.merged and (e.table.lower(), e.name.lower()) == (owner, name.lower())
+                        for e in self._scope.entries
+                    )
+                    and not table
+                ):
+                    self._source.refuse(
+                        each, f"USING has made one column of {name!r}. Name it without its table."
+                    )
                 if not (
                     places := [
                         at
