@@ -83,7 +83,7 @@ class Processor:
         executor: ExecutorStage | None = None,
     ) -> None:
         """It runs the plan's stages, or else one executor."""
-        self._runtime, self._metrics = runtime, metrics
+        self._runtime, self._slot, self._metrics = runtime, slot, metrics
         plan, settings = runtime.plan, runtime.settings
         self._state = LocalState(slot.path, cache_bytes=settings.cache_mb << 20)
         stages: list[Stage] = [executor] if executor else list(plan.stages.values())
@@ -163,6 +163,7 @@ class Processor:
         self._metrics.add(CounterMetric.RECOVERIES, self.name)
 
     def poll(self) -> dict[str, list[RecordBatch]]:
+        self._slot.keep()
         if self._samples:
             self._samples.check()
         if not self._has_joined:

@@ -1,7 +1,8 @@
-"""Sinks that are slow, dead, dropped or restored, and a disk that is full."""
+"""Sinks that are slow, dead, dropped or restored, and a disk that is full or cleared."""
 
 import errno
 import resource
+import shutil
 import subprocess
 from contextlib import contextmanager, suppress
 
@@ -111,3 +112,42 @@ def test_a_full_disk_stops_work_until_there_is_room_and_loses_nothing(disk, depl
     crew.wait_until_caught_up()
     assert counted(tally) == len(tally.rows("events")) == 11_000
     assert "Traceback" not in worker.log
+
+
+def delete_slot(tally):
+    slot = tally.settings.state_dir / tally.plan.name / "slot-0"
+    shutil.rmtree(slot.rename(slot.with_name("deleted")))
+
+
+def test_a_worker_whose_slot_is_deleted_under_it_keeps_others_out_of_it(deployment):
+    crew = Crew(tally := deployment(TALLY))
+    publish(tally, range(10))
+    first = crew.start()
+    crew.wait_until_caught_up()
+    delete_slot(tally)
+    first.wait_for_log("slot-0 was deleted while this worker ran. It has been made again")
+    second = crew.start()
+    assert second.wait_for_log(r"state in .*(slot-\d+)")[1] == "slot-1"
+    second.wait_for(lambda: crew.settled_with(2), "both workers to be in the group")
+    publish(tally, range(5_000))
+    crew.wait_until_caught_up()
+    assert counted(tally) == len(tally.rows("events")) == 5_000
+    assert first.terminate() == 0, first.log
+
+
+def test_a_worker_whose_deleted_slot_another_has_taken_says_so_and_exits(deployment):
+    crew = Crew(tally := deployment(TALLY))
+    publish(tally, range(10))
+    first = crew.start()
+    crew.wait_until_caught_up()
+    first.pause()
+    delete_slot(tally)
+    second = crew.start()
+    assert second.wait_for_log(r"state in .*(slot-\d+)")[1] == "slot-0"
+    first.resume()
+    assert first.wait() == 1
+    assert "another worker now uses it" in first.log and "Traceback" not in first.log
+    assert crew.start().wait_for_log(r"state in .*(slot-\d+)")[1] == "slot-1"
+    publish(tally, range(5_000))
+    crew.wait_until_caught_up()
+    assert counted(tally) == len(tally.rows("events")) == 5_000
