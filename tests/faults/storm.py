@@ -4,6 +4,7 @@ A fault waits only for the next commit anywhere, not for the last fault to heal,
 only once it has happened. A worker that exits without being made to fails the run.
 """
 
+import fcntl
 import os
 import random
 import re
@@ -163,12 +164,17 @@ class Storm:
 
     def _kill(self, damage):
         (worker := self._victim()).kill()
-        damage(Path(re.search(r"state in (.*slot-\d+)", worker.log)[1]))
+        # A worker takes a slot anew after a deploy, and another may by now have the last one that it had.
+        slot, damaged = Path(re.findall(r"state in (.*slot-\d+)", worker.log)[-1]), False
+        with suppress(BlockingIOError, FileNotFoundError), (slot / "identity").open("rb") as identity:
+            fcntl.flock(identity, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            damage(slot)
+            damaged = True
         self._replace(worker)
-        return True
+        return damaged
 
     def _delete_state(self, slot):
-        shutil.rmtree(slot, ignore_errors=True)
+        shutil.rmtree(slot.rename(slot.with_name("deleted")))
 
     def _corrupt_state(self, slot):
         for path in sorted(slot.glob("*/*")):
