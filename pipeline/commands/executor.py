@@ -83,7 +83,7 @@ class Executor(Processor):
         self._executor, self._runner = stage, Runner(stage.name, wall_clock)
         self._measured_at = 0.0
         start_subscriber(stage, runtime.plan.topology.name, self._runner)
-        self._slot = slot = Slot(runtime.settings.state_dir / runtime.plan.name / stage.name)
+        slot = Slot(runtime.settings.state_dir / runtime.plan.name / stage.name)
         super().__init__(runtime, slot, metrics, executor=stage)
 
     def _hold(self, stage: Stage, number: int) -> AssignedTask:

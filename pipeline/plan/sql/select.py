@@ -27,7 +27,7 @@ from pipeline.plan.sql.relations import (
     fresh,
     projected,
 )
-from pipeline.plan.sql.scope import Scope, named
+from pipeline.plan.sql.scope import Entry, Scope, named
 from pipeline.plan.sql.window_functions import Windowing
 
 if TYPE_CHECKING:
@@ -74,31 +74,23 @@ class Select:
                 old = each.this if option == "rename" else each
                 name, owner = old.alias_or_name, old.text("table").lower() if option != "replace" else ""
                 names = find(name, [entry.name for entry in entries])
-                if (
-                    any(
-                        e.merged and (e.table.lower(), e.name.lower()) == (owner, name.lower())
-                        for e in self._scope.entries
-                    )
-                    and not table
-                ):
-                    self._source.refuse(
-                        each, f"USING has made one column of {name!r}. Name it without its table."
-                    )
-                if not (
-                    places := [
-                        at
-                        for at, e in enumerate(entries)
-                        if e.name in names and owner in ("", e.table.lower()) and outputs[at].name
-                    ]
-                ):
-                    self._source.refuse(
-                        each, f"There is no column {name!r}. {suggest(name, (e.name for e in entries))}"
-                    )
+                places = [
+                    at
+                    for at, e in enumerate(entries)
+                    if e.name in names and owner in ("", e.table.lower()) and outputs[at].name
+                ]
+                if not places:
+                    self._source.refuse(each, self._why_missing(name, "" if table else owner, entries))
                 for at in places:
                     given = each.this if option == "replace" else outputs[at].given
                     dropped = option == "except_" or (option == "replace" and at != places[0])
                     outputs[at] = Output("" if dropped else each.alias, given, each)
         return [each for each in outputs if each.name]
+
+    def _why_missing(self, name: str, owner: str, entries: Sequence[Entry]) -> str:
+        if owner and any(each.merged for each in named(self._scope.of_table(owner), name)):
+            return f"USING has made one column of {name!r}. Name it without its table."
+        return f"There is no column {name!r}. {suggest(name, (each.name for each in entries))}"
 
     def _output(self, at: int) -> Expr:
         if isinstance(given := self._outputs[at].given, Expr):
